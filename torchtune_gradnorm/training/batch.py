@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torchtune import utils
+from torch.utils._pytree import tree_map_only
+
+from torchtune_gradnorm.core.ranks import moved
 
 
 @dataclass(kw_only=True)
@@ -41,12 +43,11 @@ class Batch:
         is_live[0, 0] = True  # The stand-in for a batch with no target.
         positions, live = (torch.from_numpy(np.flatnonzero(mask)) for mask in (is_target, is_live))
         samples = len(labels) // 2 if pairs else len(labels)
-        utils.batch_to_device(collated, device)
         return cls(
-            inputs=collated,
-            labels=labels.to(device),
-            positions=positions.to(device),
-            live_positions=live.to(device),
+            inputs=tree_map_only(Tensor, lambda tensor: moved(tensor, device), collated),
+            labels=moved(labels, device),
+            positions=moved(positions, device),
+            live_positions=moved(live, device),
             tokens=len(positions),
             samples=samples,
             weight=samples if pairs else len(positions),

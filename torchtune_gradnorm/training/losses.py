@@ -14,6 +14,10 @@ from torchtune_gradnorm.training.batch import Batch
 from torchtune_gradnorm.training.logits import Logits, all_logits, logits_at
 from torchtune_gradnorm.training.run import Run
 
+# Each chunk reads the whole output weight and makes a gradient of that size. So a chunk may hold as
+# many targets as the config's would hold positions, and at least this many.
+_LEAST_CHUNK_LIMIT = 256
+
 
 class TokenLoss:
     """A loss of the config that is a mean over target tokens, such as `loss` or `kd_loss`."""
@@ -54,15 +58,13 @@ def predict(model: nn.Module, batch: Batch, *losses: TokenLoss) -> tuple[Logits,
         labels[0, 0] = 0
 
     if all(loss.needs_targets_only for loss in losses):
-        # Each chunk makes its own gradient for the whole output weight, so use no more of them
-        # than keeps each as small as the config's.
-        if not first.keeps_chunks:
-            chunks = math.ceil(chunks * len(positions) / labels.numel())
+        if chunks and not first.keeps_chunks:
+            chunks = math.ceil(len(positions) / max(labels.numel() / chunks, _LEAST_CHUNK_LIMIT))
         filler = (0, -len(positions) % max(chunks, 1))
         labels = F.pad(labels.flatten()[positions], filler, value=first.ignore_index)[None]
         logits = logits_at(model, batch, F.pad(positions, filler), chunks)
     else:
-        logits = all_logits(model, batch, chunks)
+        logits = all_logits(model, batch.inputs, chunks)
     return (
         (logits, labels) if isinstance(logits, list) else (logits.flatten(0, 1), labels.flatten())
     )

@@ -17,6 +17,7 @@ from torchtune_gradnorm.core.layout import parameter_names
 from torchtune_gradnorm.parsing import refusal
 from torchtune_gradnorm.training.checkpoints import open_checkpointer
 from torchtune_gradnorm.training.run import Run
+from torchtune_gradnorm.training.unpadded import allow_unpadded
 
 Weights = dict[str, Any]
 
@@ -48,6 +49,8 @@ def load_model(
         training.compile_model(model, verbose=False)
     if world.tp_size > 1:
         _split_tensors(run, model)
+    elif not settings.compile:  # Each layout would be compiled, and a plan may split sequences.
+        allow_unpadded(model)
     trained = any(parameter.requires_grad for parameter in model.parameters())
     if trained:
         _checkpoint_activations(run, model)

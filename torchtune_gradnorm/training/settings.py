@@ -8,7 +8,7 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from torchtune_gradnorm.core.monitor import IN_BACKWARD_FIX
+from torchtune_gradnorm.core.in_backward import IN_BACKWARD_FIX
 from torchtune_gradnorm.core.options import OPTION_KEYS, Options, near_miss
 from torchtune_gradnorm.errors import SettingError
 from torchtune_gradnorm.parsing import choice, flag, fraction, is_unset, refusal, whole_number

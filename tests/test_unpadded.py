@@ -1,0 +1,69 @@
+"""Leaving out padding and prompts changes no logit and no gradient, in any model family."""
+
+import importlib
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils.flop_counter import FlopCounterMode
+from torchtune.data import padded_collate_sft
+
+from torchtune_gradnorm.training import Batch
+from torchtune_gradnorm.training.logits import logits_at
+from torchtune_gradnorm.training.unpadded import allow_unpadded, unpadded_inputs
+
+from runs import SHAPE
+
+FAMILIES = ["llama2", "llama3_1", "mistral", "phi3", "qwen2", "gemma", "gemma2"]
+
+
+def build(family):
+    builders = importlib.import_module(f"torchtune.models.{family}._component_builders")
+    extra = {"head_dim": 8} if "gemma" in family else {}
+    model = getattr(builders, family)(**SHAPE | extra | {"max_seq_len": 20})
+    allow_unpadded(model)
+    return model
+
+
+def batch_of(rows):
+    """Each row is a length, and the span of its targets."""
+    samples = []
+    for length, first, last in rows:
+        tokens = torch.randint(3, 100, [length]).tolist()
+        labels = [token if first <= at <= last else -100 for at, token in enumerate(tokens)]
+        samples.append({"tokens": tokens, "labels": labels})
+    return Batch.from_collated(padded_collate_sft(samples), -100, torch.device("cpu"), pairs=False)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@settings(max_examples=8)
+@given(rows=st.lists(st.tuples(*[st.integers(1, 20)] * 3), max_size=4))
+def test_same_logits_and_gradients_as_the_padded_model(family, rows):
+    model, batch = build(family), batch_of([*rows, (20, 1, 5)])
+    assert (unpadded_inputs(model, batch) is None) == (family == "gemma2")  # Its own attention.
+    ours = logits_at(model, batch, batch.positions, chunks=0)[0]
+    padded = model(**batch.inputs).flatten(0, 1)[batch.positions]
+    found, expected = (
+        (logits, *torch.autograd.grad(logits.square().mean(), list(model.parameters())))
+        for logits in (ours, padded)
+    )
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
+def test_padding_costs_no_projection():
+    model = build("llama3_1")
+
+    def multiplications(rows):
+        batch = batch_of(rows)
+        with FlopCounterMode(display=False) as counter:
+            logits_at(model, batch, batch.positions, chunks=0).sum().backward()
+        return counter.get_flop_counts()["Global"][torch.ops.aten.mm]
+
+    assert multiplications([(20, 1, 20), (4, 1, 4)]) == multiplications([(20, 1, 11)] * 2)
+
+
+def test_a_sequence_that_is_too_long_gets_the_models_own_error():
+    batch = batch_of([(21, 1, 21), (2, 1, 2)])
+    with pytest.raises(ValueError, match="max_seq_len"):
+        logits_at(build("llama3_1"), batch, batch.positions, chunks=0)
