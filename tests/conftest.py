@@ -1,9 +1,16 @@
 import pytest
 import torch
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
 
 pytest.register_assert_rewrite("runs")
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    max_examples=60,
+    database=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture],
+)
 settings.load_profile("seeded")
 
 
@@ -16,5 +23,5 @@ def _seeded():
 def either_path(request, monkeypatch):
     """The fused CPU loops, and the torch operations that serve a GPU."""
     if request.param == "torch alone":
-        for module in ("sums", "updates"):
+        for module in ("sums", "update_sums"):
             monkeypatch.setattr(f"torchtune_gradnorm.core.{module}.cpu_kernels", lambda: None)

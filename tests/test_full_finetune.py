@@ -81,6 +81,13 @@ def test_clipped_steps_agree_with_the_oracle(tmp_path, ranks, batch_size, accumu
     assert "grad_norm=" in run.stderr
 
 
+def test_a_batch_with_several_chunks_of_targets(tmp_path):
+    samples = parts.samples(50)
+    assert sum(label != -100 for sample in samples for label in sample["labels"]) > 2 * 256
+    run = train(tmp_path, dataset=data(50), batch_size=50, **EVERYTHING)
+    assert_agree(run.metrics, expected(samples, 50), keys=["loss", "grad_norm"])
+
+
 def test_a_plan_with_sequence_parallelism(tmp_path):
     plan = {"tensor_parallel_plan": {"_component_": "parts.sequence_parallel_plan"}}
     loss = {"_component_": "torch.nn.CrossEntropyLoss"}
@@ -219,10 +226,10 @@ def _counted_run(config):
     from torch.utils._pytree import tree_leaves
     from torch.utils.weak import WeakIdKeyDictionary
 
-    from torchtune_gradnorm.core import sums, updates
+    from torchtune_gradnorm.core import sums, update_sums
     from torchtune_gradnorm.training import Trainer
 
-    sums.cpu_kernels = updates.cpu_kernels = lambda: None  # Take the path of a GPU.
+    sums.cpu_kernels = update_sums.cpu_kernels = lambda: None  # The path of a GPU.
     counts, on_device, step = collections.Counter(), WeakIdKeyDictionary(), Trainer.step
     reads = ("cpu", "item", "tolist", "numpy", "__float__", "__int__", "__bool__", "nonzero")
 
@@ -238,6 +245,7 @@ def _counted_run(config):
                 for tensor in tree_leaves([result, args[0]]):
                     if isinstance(tensor, torch.Tensor):
                         on_device[getattr(tensor, "_local_tensor", tensor)] = True
+                        on_device[tensor if tensor._base is None else tensor._base] = True
             return result
 
     def counting(name):

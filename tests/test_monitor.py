@@ -16,6 +16,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import SGD, Adam, AdamW
 from torch.profiler import profile
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchtune_gradnorm import GradMonitor, Mean, NonFiniteGradientError, SettingError
 from torchtune_gradnorm.core.options import Options
@@ -318,6 +319,69 @@ def test_update_is_the_real_change_in_each_group(name, either_path):
             if (moment := twin_optimizer.state[twin.bias].get(key)) is not None:
                 expected["l2_norm/moment/bias"] = oracle.norm(moment)
         assert_agree([metrics], [expected])
+
+
+@given(
+    shapes=st.lists(st.sampled_from([(), (0,), (3,), (3, 2), (2, 3, 2)]), min_size=1, max_size=8),
+    used=st.lists(st.lists(st.booleans(), min_size=8, max_size=8), min_size=1, max_size=3),
+    name=st.sampled_from(list(OPTIMIZERS)),
+)
+def test_updates_of_any_shapes_that_step_at_any_times(either_path, shapes, used, name):
+    model = nn.ParameterList(torch.randn(shape) for shape in shapes)
+    twin = copy.deepcopy(model).double()
+    optimizer, twin_optimizer = (
+        OPTIMIZERS[name]([{"params": p, "lr": 0.1 / (n + 1)} for n, p in enumerate(groups) if p])
+        for groups in ((list(m)[::2], list(m)[1::2]) for m in (model, twin))
+    )
+    monitor = GradMonitor(model, optimizer, log_optimizer_metrics=True)
+    for step in used:
+        for parameter, other, is_used in zip(model, twin, step, strict=False):
+            parameter.grad = torch.randn_like(parameter) if is_used else None
+            other.grad = parameter.grad.double() if is_used else None
+        before = copy.deepcopy(twin)
+        twin_optimizer.step()
+        changes = {f"l2_norm/update/{n}": oracle.norm(p - before[n]) for n, p in enumerate(twin)}
+        weights = {f"l2_norm/param/{n}": oracle.norm(p) for n, p in enumerate(twin)}
+        assert_agree([monitor.step()], [changes | weights], absolute=1e-6)
+
+
+def test_updates_of_a_weight_that_is_read_in_blocks(either_path):
+    model = nn.ParameterList([torch.randn(3, 1_500_001)])
+    model[0].grad = torch.randn_like(model[0])
+    before = model[0].detach().double()
+    metrics = GradMonitor(model, AdamW(model.parameters(), 0.1), log_optimizer_metrics=True).step()
+    assert metrics["l2_norm/update/0"] == pytest.approx(oracle.norm(model[0] - before), rel=1e-5)
+
+
+class _Launches(TorchDispatchMode):
+    """Counts the operations that would each launch a kernel on a GPU."""
+
+    count = 0
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        self.count += not operation.is_view and operation.namespace == "aten"
+        return operation(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("either_path", ["torch alone"], indirect=True)
+def test_small_tensors_share_their_launches_and_a_hook_makes_one(either_path):
+    def launches(tensors, **options):
+        model = nn.ParameterList(torch.randn(8, 64) for _ in range(tensors))
+        monitor = GradMonitor(model, AdamW(model.parameters(), fused=True), **options)
+        for _ in range(2):  # The first step also makes the optimizer's state.
+            with _Launches() as counted:
+                for _ in range(2):
+                    monitor.add_micro_batch(1)
+                    sum(parameter.sum() for parameter in model).backward()
+                monitor.step()
+        return counted.count
+
+    def for_each_tensor(**options):
+        return (launches(40, **options) - launches(20, **options)) / 20
+
+    plain = for_each_tensor()
+    assert for_each_tensor(log_layer_norms=True, log_optimizer_metrics=True) == plain
+    assert for_each_tensor(log_noise_scale=True) == plain + 2  # One for each micro-batch.
 
 
 @pytest.mark.parametrize("fused", [False, True])

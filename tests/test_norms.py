@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.profiler import profile
 
 from torchtune_gradnorm import clip_grad_norm_, get_total_norm
-from torchtune_gradnorm.core.sums import local_sums, power_sums
+from torchtune_gradnorm.core.sums import DETAIL, Tally, local_sums
 
 import oracle
 from ranks import on_ranks
@@ -77,7 +77,7 @@ def test_largest_tensor_is_exact_with_no_large_temporary(dtype, either_path):
     exponent=st.integers(-30, 30),
     layout=st.sampled_from(["plain", "transposed", "strided"]),
 )
-def test_sums_of_any_tensors(shapes, dtypes, exponent, layout):
+def test_sums_of_any_tensors(either_path, shapes, dtypes, exponent, layout):
     tensors = []
     for shape, dtype in zip(shapes, dtypes, strict=False):
         tensor = (torch.randn(shape) * (1 if dtype == torch.float16 else 10.0**exponent)).to(dtype)
@@ -86,7 +86,10 @@ def test_sums_of_any_tensors(shapes, dtypes, exponent, layout):
         tensors.append(tensor)
     wide = [torch.cat([t.double().flatten().abs(), torch.zeros(1)]) for t in tensors]
     expected = torch.tensor([[len(w) - 1, w @ w, w.sum(), w.max()] for w in wide]).double()
-    for sums in local_sums(tensors, detail=True), power_sums(tensors, [2, 1, math.inf]):
+    one_by_one = Tally(DETAIL)
+    for tensor in tensors:
+        one_by_one.read([tensor])
+    for sums in local_sums(tensors, detail=True), one_by_one.table():
         torch.testing.assert_close(sums, expected, rtol=1e-6, atol=0)
 
 

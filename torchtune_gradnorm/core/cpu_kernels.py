@@ -136,7 +136,7 @@ def _sums_share(table: Any, detail: bool, out: Any, thread: int) -> None:
 
 @_loop
 def _adam_run(row: Any, rule: Any, start: int, stop: int, kind: Any, zero: Any) -> Any:
-    """The formulas are those of `updates.Rule`."""
+    """The formulas are those of `rules.Rule`."""
     weights, means, variances, halved = row[2], row[3], row[4], row[1] == 2
     rate, correction, eps, decay = rule[0], rule[1], rule[2], rule[3]
     weight_sq, mean_sq, update_sq, lost = zero, zero, zero, _NARROW
@@ -216,7 +216,8 @@ def sums(table: Sequence[int], *, detail: bool) -> torch.Tensor:
     return torch.from_numpy(np.column_stack([rows[:, 0], *columns])[:, : 4 if detail else 2])
 
 
-def adam_sums(table: Sequence[int], rules: torch.Tensor) -> torch.Tensor:
-    """For each row: the squares of the weights, first moments and updates, and the lost updates."""
-    rows = np.array(table, dtype=np.int64).reshape(-1, 5)
-    return torch.from_numpy(_share_out(_ADAM, rows, 4, rules.float().numpy()).sum(axis=0))
+def adam_sums(columns: Sequence[Sequence[int]], rules: torch.Tensor) -> torch.Tensor:
+    """For each row: the count, the squares of weights, first moments and updates, and the lost."""
+    rows = np.array(columns, dtype=np.int64).T.copy()
+    shares = _share_out(_ADAM, rows, 4, rules.float().numpy())
+    return torch.from_numpy(np.column_stack([rows[:, 0], shares.sum(axis=0)]))

@@ -12,9 +12,9 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torch.utils.hooks import RemovableHandle
 
-from torchtune_gradnorm.core.ranks import moved, summing_device
+from torchtune_gradnorm.core.ranks import moved
 from torchtune_gradnorm.core.shards import local_values
-from torchtune_gradnorm.core.sums import SQUARES, local_sums
+from torchtune_gradnorm.core.sums import SQUARES, Tally
 from torchtune_gradnorm.errors import SettingError
 
 
@@ -30,7 +30,7 @@ class GroupProbe:
         self._clear()
 
     def _clear(self) -> None:
-        self._squares: list[Tensor] = []
+        self._tally = Tally()
         self._shard_counts: list[int] = []
         self._micro_batches: list[tuple[float, float, float]] = []
         self._firings: Counter[int] = Counter()
@@ -80,7 +80,7 @@ class GroupProbe:
             shards = math.prod(size for size, cut in zip(mesh.shape, split, strict=True) if cut)
         self._firings[key] += 1
         self._shard_counts.append(shards)
-        self._squares.append(local_sums([local_values(gradient)])[0, SQUARES])
+        self._tally.read([local_values(gradient)])
 
     def add_micro_batch(self, weight: float, tokens: float, samples: float) -> None:
         if self._active():
@@ -103,13 +103,12 @@ class GroupProbe:
             sum(tokens),
             sum(samples),
         ]
-        home = summing_device(self._squares)
+        squares = self._tally.table()[:, SQUARES]
         numbers = torch.tensor(
             [0, *counts, 1, *self._shard_counts], dtype=torch.float64, device="cpu"
         )
-        sums, shard_counts = moved(numbers, home).tensor_split([len(counts) + 2])
-        if self._squares:
-            sums[0] = torch.stack([moved(s, home) for s in self._squares]) @ shard_counts
+        sums, shard_counts = moved(numbers, squares.device).tensor_split([len(counts) + 2])
+        sums[0] = squares @ shard_counts
         # Tensor-parallel ranks all see the same group, and all hold its unsharded gradients.
         sums = sums / self._tensor_parallel
         self._clear()

@@ -44,6 +44,7 @@ class Layout:
         series = [_block_name(name) for name in names] if by == "block" else self.names
         numbers = {name: number for number, name in enumerate(dict.fromkeys(series))}
         self._series = list(numbers)
+        self._keys: dict[str, list[str]] = {}
         self._rows = torch.tensor([numbers[n] for n in series], dtype=torch.long, device="cpu")
 
     def pooled(self, values: Tensor, reduce: str = "sum") -> Tensor:
@@ -51,8 +52,9 @@ class Layout:
         return values.new_zeros(len(self._series)).scatter_reduce_(0, self._rows, values, reduce)
 
     def named(self, columns: Mapping[str, Tensor]) -> dict[str, float]:
-        return {
-            f"{prefix}/{name}": value
-            for prefix, column in columns.items()
-            for name, value in zip(self._series, column.tolist(), strict=True)
-        }
+        metrics: dict[str, float] = {}
+        for prefix, column in columns.items():
+            if prefix not in self._keys:
+                self._keys[prefix] = [f"{prefix}/{name}" for name in self._series]
+            metrics.update(zip(self._keys[prefix], column.tolist(), strict=True))
+        return metrics

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -14,19 +13,16 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torchtune_gradnorm.core.group_probe import GroupProbe
+from torchtune_gradnorm.core.in_backward import CANNOT_SKIP, InBackward
 from torchtune_gradnorm.core.inspector import Inspector, Outcome
 from torchtune_gradnorm.core.journal import Journal
 from torchtune_gradnorm.core.layout import Layout, parameter_names
 from torchtune_gradnorm.core.means import Mean
 from torchtune_gradnorm.core.options import Options
-from torchtune_gradnorm.core.ranks import Ranks, moved, summing_device
+from torchtune_gradnorm.core.ranks import Ranks, moved
 from torchtune_gradnorm.core.shards import local_values, scale_
 from torchtune_gradnorm.core.sums import local_sums
 from torchtune_gradnorm.core.updates import UpdateMetrics
-
-IN_BACKWARD_FIX = (
-    "optimizer_in_bwd changes the weights before the norm is known; set optimizer_in_bwd=False or"
-)
 
 
 class GradMonitor:
@@ -71,15 +67,11 @@ class GradMonitor:
             process_group, self._optimizers[0].param_groups[0]["params"][0].device
         )
 
-        self._in_backward = optimizer_in_bwd
-        self._read_in_backward: dict[int, Tensor | None] = {}
-        if optimizer_in_bwd:
-            self.options.refuse_step_changes(IN_BACKWARD_FIX)
-            for each in self._optimizers:
-                each.register_step_pre_hook(self._read_before_step)
-        cannot_skip = "optimizer_in_bwd has already applied it: set optimizer_in_bwd=False"
         self.inspector = Inspector(
-            self.options, self.ranks, cannot_skip=cannot_skip if optimizer_in_bwd else None
+            self.options, self.ranks, cannot_skip=CANNOT_SKIP if optimizer_in_bwd else None
+        )
+        self._in_backward = (
+            InBackward(self._optimizers, self.inspector) if optimizer_in_bwd else None
         )
         self._journal = Journal(
             self.ranks, Path(output_dir) if output_dir else None, dataclasses.asdict(self.options)
@@ -135,22 +127,21 @@ class GradMonitor:
                 self._scaler.unscale_(optimizer)
             loss_scale = self._scaler.scale(torch.ones((), device=self._parameters[0].device))
 
-        gradients = [parameter.grad for parameter in self._parameters]
         outcome = self.inspector.inspect(
             self._layout,
-            self._local_sums(gradients) if self.inspector.wants_norm or self._scaler else None,
+            self._local_sums() if self.inspector.wants_norm or self._scaler else None,
             groups=self._probe.take() if self.inspector.wants_groups else None,
             means=means,
             loss_scale=loss_scale,
         )
-        read_in_backward, self._read_in_backward = self._read_in_backward, {}
+        stepped_early = self._in_backward.take_stepped() if self._in_backward else ()
         if outcome.skipped:
             return outcome
         if not self._in_backward:
             for optimizer in self._optimizers:
                 _step_scaled(optimizer, outcome.factor)
         if self.options.log_optimizer_metrics and self.options.measures_stats(outcome.step):
-            stepped = [p.grad is not None or id(p) in read_in_backward for p in self._parameters]
+            stepped = [p.grad is not None or id(p) in stepped_early for p in self._parameters]
             outcome.metrics |= self._updates.measure(
                 self._layout, self._optimizers, self._parameters, stepped
             )
@@ -185,25 +176,12 @@ class GradMonitor:
         if self.options.log_noise_scale:
             self._probe.watch(self._parameters)
 
-    def _local_sums(self, gradients: Sequence[Tensor | None]) -> Tensor:
-        read = functools.partial(local_sums, detail=self.inspector.wants_detail)
-        if not self._in_backward:
-            return read([None if g is None else local_values(g) for g in gradients])
-        home, nothing = summing_device(self._parameters), read([None])
-        rows = [self._read_in_backward.get(id(parameter)) for parameter in self._parameters]
-        return torch.cat([moved(nothing if row is None else row, home) for row in rows])
-
-    def _read_before_step(self, optimizer: Optimizer, *_: Any) -> None:
-        for group in optimizer.param_groups:
-            for parameter in group["params"]:
-                if parameter.grad is not None:
-                    self._read_in_backward[id(parameter)] = (
-                        local_sums(
-                            [local_values(parameter.grad)], detail=self.inspector.wants_detail
-                        )
-                        if self.inspector.wants_norm
-                        else None
-                    )
+    def _local_sums(self) -> Tensor:
+        if self._in_backward:
+            return self._in_backward.local_sums(self._parameters)
+        gradients = [parameter.grad for parameter in self._parameters]
+        shards = [None if gradient is None else local_values(gradient) for gradient in gradients]
+        return local_sums(shards, detail=self.inspector.wants_detail)
 
 
 def _step_scaled(optimizer: Any, factor: float) -> None:

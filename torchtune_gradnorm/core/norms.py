@@ -10,7 +10,7 @@ from torch import Tensor
 from torchtune_gradnorm import parsing
 from torchtune_gradnorm.core.ranks import Ranks, moved
 from torchtune_gradnorm.core.shards import local_values, scale_
-from torchtune_gradnorm.core.sums import counted_once, local_sums, power_sums
+from torchtune_gradnorm.core.sums import Tally, counted_once
 
 
 @torch.no_grad()
@@ -80,7 +80,7 @@ def _total_norm(
         return 0.0
     ranks = Ranks.holding(templates)
     shards = [None if tensor is None else local_values(tensor) for tensor in tensors]
-    sums = local_sums(shards) if order == 2 else power_sums(shards, [order])
+    sums = Tally((order,)).read(shards).table()
     if order == math.inf:
         norm = float(ranks.add_up({"max": ranks.in_own_row(sums[:, 1].max())})["max"].max())
     else:

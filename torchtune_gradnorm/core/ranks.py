@@ -17,13 +17,13 @@ def has_float64(device: torch.device) -> bool:
 
 
 def moved(tensor: Tensor, device: torch.device) -> Tensor:
-    """`tensor` on `device`. A copy to an accelerator does not make the host wait."""
-    return tensor.to(device, non_blocking=device.type != "cpu")
+    """`tensor` on `device`. A copy to a GPU does not make the host wait."""
+    return tensor.to(device, non_blocking=device.type == "cuda")
 
 
-def summing_device(tensors: Iterable[Tensor | None]) -> torch.device:
-    """Where to gather float64 sums of `tensors` without making the host wait for them."""
-    return next((t.device for t in tensors if t is not None and t.is_cuda), CPU)
+def summing_device(devices: Iterable[torch.device]) -> torch.device:
+    """Where to gather float64 sums from `devices` without making the host wait for them."""
+    return next((device for device in devices if device.type == "cuda"), CPU)
 
 
 class Ranks:

@@ -6,8 +6,6 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
-BLOCK_ELEMENTS = 1 << 20
-
 
 def local_shard(tensor: Tensor) -> Tensor:
     """This rank's memory of `tensor`. Scaling it in place scales `tensor`."""
@@ -30,15 +28,15 @@ def local_values(tensor: Tensor) -> Tensor:
     return tensor._local_tensor
 
 
-def blocks(tensor: Tensor) -> Iterator[Tensor]:
-    """Views of at most `BLOCK_ELEMENTS` each, cut alike for tensors of the same shape."""
-    if tensor.numel() <= BLOCK_ELEMENTS:
+def blocks(tensor: Tensor, most: int = 1 << 20) -> Iterator[Tensor]:
+    """Views of at `most` so many elements, cut alike for tensors of the same shape."""
+    if tensor.numel() <= most:
         yield tensor
-    elif (row_size := tensor.numel() // len(tensor)) <= BLOCK_ELEMENTS:
-        yield from tensor.split(BLOCK_ELEMENTS // row_size)
+    elif (row_size := tensor.numel() // len(tensor)) <= most:
+        yield from tensor.split(most // row_size)
     else:
         for row in tensor:
-            yield from blocks(row)
+            yield from blocks(row, most)
 
 
 def scale_(tensors: Iterable[Tensor], factor: float) -> None:

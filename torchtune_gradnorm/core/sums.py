@@ -7,7 +7,7 @@ tells how many copies of the tensor the ranks hold: no placement or mesh needs t
 import functools
 import importlib.util
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from types import ModuleType
 
 import torch
@@ -17,6 +17,7 @@ from torchtune_gradnorm.core.ranks import has_float64, moved, summing_device
 from torchtune_gradnorm.core.shards import blocks
 
 COUNT, SQUARES, ABS_SUM, ABS_MAX = range(4)
+PLAIN, DETAIL = (2.0,), (2.0, 1.0, math.inf)  # The orders of those columns.
 
 _KERNEL_ELEMENT_SIZES = {torch.float32: 4, torch.bfloat16: 2}
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -39,60 +40,76 @@ def kernel_element_size(tensor: Tensor) -> int | None:
 
 def local_sums(shards: Sequence[Tensor | None], *, detail: bool = False) -> Tensor:
     """A row of COUNT and SQUARES for each shard, with ABS_SUM and ABS_MAX if `detail`."""
-    table: list[int] = []
-    others: dict[int, Tensor] = {}
-    for row, shard in enumerate(shards):
-        if shard is not None and (size := kernel_element_size(shard)):
-            table += (shard.numel(), size, shard.data_ptr())
-        else:
-            table += (0, 0, 0)
-            if shard is not None:
-                others[row] = shard
-
-    orders = (2.0, 1.0, math.inf) if detail else (2.0,)
-    if not (any(table) and (kernels := cpu_kernels())):
-        return power_sums(shards, orders)
-    sums = kernels.sums(table, detail=detail)
-    if others:
-        rest = power_sums([others.get(row) for row in range(len(shards))], orders)
-        sums = moved(sums, rest.device) + rest
-    return sums
+    return Tally(DETAIL if detail else PLAIN).read(shards).table()
 
 
-@torch.no_grad()
-def power_sums(shards: Sequence[Tensor | None], orders: Sequence[float]) -> Tensor:
-    """A row for each shard: COUNT, then the sum of |x|^order (the maximum for inf) for each order.
+class Tally:
+    """A row for each shard read: COUNT, then the sum of |x|^order, or the maximum, for each order.
 
-    It serves any device, dtype and layout, through torch's multi-tensor norms.
+    `read` launches the norms and nothing else, so that a hook can afford it for each gradient.
     """
-    home = summing_device(shards)
-    groups: dict[tuple[torch.device, torch.dtype], tuple[list[int], list[Tensor]]] = {}
-    for row, shard in enumerate(shards):
-        for piece in () if shard is None else _pieces(shard):
-            rows, pieces = groups.setdefault((piece.device, piece.dtype), ([], []))
-            rows.append(row)
-            pieces.append(piece)
 
-    counts = [0 if shard is None else shard.numel() for shard in shards]
-    columns = [moved(torch.tensor(counts, dtype=torch.float64, device="cpu"), home)]
-    rows = [row for rows, _ in groups.values() for row in rows]
-    # Hooks call this for one gradient at a time, and each further kernel launch would count.
-    is_in_order = rows == list(range(len(shards)))
-    index = None if is_in_order else moved(torch.tensor(rows, dtype=torch.long, device="cpu"), home)
-    for order in orders:
-        norms = [_norms(pieces, order, home) for _, pieces in groups.values()] or [columns[0][:0]]
-        column = norms[0] if len(norms) == 1 else torch.cat(norms)
-        column = column if order == math.inf else column**order
-        if index is not None:
-            pooling = "amax" if order == math.inf else "sum"
-            column = torch.zeros_like(columns[0]).scatter_reduce_(0, index, column, pooling)
-        columns.append(column)
-    return torch.stack(columns, dim=1)
+    def __init__(self, orders: tuple[float, ...] = PLAIN) -> None:
+        self._orders = orders
+        self.rows = 0
+        self._from_kernels: dict[int, Tensor] = {}  # Finished rows, by the number of the first.
+        self._counts: dict[int, int] = {}
+        # For each device, the row of each piece, and for each order each piece's norm.
+        self._norms: dict[torch.device, tuple[list[int], dict[float, list[Tensor]]]] = {}
 
+    def read(self, shards: Sequence[Tensor | None]) -> "Tally":
+        memory: list[int] = []
+        others: dict[int, Tensor] = {}
+        for row, shard in enumerate(shards, self.rows):
+            if shard is not None and (size := kernel_element_size(shard)):
+                memory += (shard.numel(), size, shard.data_ptr())
+            else:
+                memory += (0, 0, 0)
+                if shard is not None:
+                    others[row] = shard
+        if any(memory) and self._orders in (PLAIN, DETAIL) and (kernels := cpu_kernels()):
+            self._from_kernels[self.rows] = kernels.sums(memory, detail=self._orders == DETAIL)
+        else:
+            others = {row: s for row, s in enumerate(shards, self.rows) if s is not None}
+        if others:
+            self._read_with_torch(others)
+        self.rows += len(shards)
+        return self
 
-def _norms(pieces: list[Tensor], order: float, home: torch.device) -> Tensor:
-    dtype = torch.float64 if has_float64(pieces[0].device) else torch.float32
-    return moved(torch.stack(torch._foreach_norm(pieces, order, dtype=dtype)), home).double()
+    @torch.no_grad()
+    def _read_with_torch(self, shards: Mapping[int, Tensor]) -> None:
+        """It serves any device, dtype and layout, through torch's multi-tensor norms."""
+        groups: dict[tuple[torch.device, torch.dtype], list[tuple[int, Tensor]]] = {}
+        for row, shard in shards.items():
+            self._counts[row] = shard.numel()
+            for piece in _pieces(shard):
+                groups.setdefault((piece.device, piece.dtype), []).append((row, piece))
+        for (device, _), group in groups.items():
+            rows, norms = self._norms.setdefault(device, ([], {o: [] for o in self._orders}))
+            rows += [row for row, _ in group]
+            pieces = [piece for _, piece in group]
+            wide = torch.float64 if has_float64(device) else torch.float32
+            for order in self._orders:
+                norms[order] += torch._foreach_norm(pieces, order, dtype=wide)
+
+    def table(self) -> Tensor:
+        """On the GPU if a shard was there, so that the host does not wait."""
+        if len(self._from_kernels.get(0, ())) == self.rows > 0 and not self._counts:
+            return self._from_kernels[0]
+        table = torch.zeros(self.rows, 1 + len(self._orders), dtype=torch.float64, device="cpu")
+        table[:, COUNT] = table.new_tensor([self._counts.get(r, 0) for r in range(self.rows)])
+        for first, sums in self._from_kernels.items():
+            table[first : first + len(sums)] += sums
+        table = moved(table, summing_device(self._norms))
+        for rows, norms in self._norms.values():
+            index = moved(torch.tensor(rows, device="cpu"), table.device)
+            for column, order in enumerate(self._orders, start=1):
+                values = moved(torch.stack(norms[order]), table.device).double()
+                if order == math.inf:
+                    table[:, column].scatter_reduce_(0, index, values, "amax")
+                else:
+                    table[:, column].index_add_(0, index, values**order)
+        return table
 
 
 def _pieces(shard: Tensor) -> list[Tensor]:

@@ -1,0 +1,97 @@
+"""The sums behind the optimizer metrics, for shards whose last update follows a `Rule`."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from torchtune_gradnorm.core.ranks import moved
+from torchtune_gradnorm.core.rules import Rule
+from torchtune_gradnorm.core.shards import blocks
+from torchtune_gradnorm.core.sums import SQUARES, Tally, cpu_kernels, kernel_element_size
+
+WEIGHT, MOMENT, UPDATE, LOST = range(1, 5)  # Columns, after COUNT.
+
+# A GPU wants few launches, and temporaries must stay under 64 MiB. A stack is one more copy.
+_BLOCK_ELEMENTS, _STACK_ELEMENTS = 1 << 22, 1 << 20
+
+Operands = Sequence[Tensor]  # One shard's weights, means, and any variances.
+
+
+def update_sums(rules: Sequence[Rule], home: torch.device) -> Tensor:
+    """A row of COUNT, WEIGHT, MOMENT, UPDATE and LOST for each shard of each rule."""
+    factors = _factors(rules, home)
+    if all(len(rule.operands) == 3 for rule in rules):
+        columns = [[shard for rule in rules for shard in rule.operands[c]] for c in range(3)]
+        sizes = [list(map(kernel_element_size, column)) for column in columns]
+        if all(sizes[0]) and sizes[0] == sizes[1] == sizes[2] and (kernels := cpu_kernels()):
+            addresses = [list(map(Tensor.data_ptr, column)) for column in columns]
+            counts = list(map(Tensor.numel, columns[0]))
+            return kernels.adam_sums([counts, sizes[0], *addresses], factors)
+    return _sums_with_torch([s for r in rules for s in zip(*r.operands, strict=True)], factors)
+
+
+def _factors(rules: Sequence[Rule], home: torch.device) -> Tensor:
+    """For each shard: the rate, the variance's correction, eps, and the weight decay's share."""
+    # A fused optimizer keeps its step counts on the device, so the corrections are made there.
+    counts = [step for rule in rules for step in rule.steps]
+    if len({step.device for step in counts}) > 1:
+        counts = [moved(step, home) for step in counts]
+    steps = moved(torch.stack(counts), home).double()
+    numbers = [(rule.lr, rule.decay, *rule.betas, rule.eps) for rule in rules]
+    by_shard = torch.tensor(numbers, dtype=torch.float64, device="cpu").repeat_interleave(
+        torch.tensor([len(rule.steps) for rule in rules], device="cpu"), dim=0
+    )
+    lr, decay, beta1, beta2, eps = moved(by_shard, home).T
+    return torch.stack(
+        [lr / (1 - beta1**steps), (1 - beta2**steps).rsqrt(), eps, lr * decay / (1 - lr * decay)],
+        dim=1,
+    )
+
+
+def _sums_with_torch(shards: Sequence[Operands], factors: Tensor) -> Tensor:
+    """The CPU kernel's sums on any device, with one stack of temporaries at a time."""
+    home, stacks = factors.device, list(_stacks(shards))
+    rows = [row for stack in stacks for row, _ in stack]
+    index = moved(torch.tensor(rows, dtype=torch.long, device="cpu"), home)
+    updates, lost = Tally(), [index[:0]]
+    for stack, own_factors in zip(stacks, factors[index].split([*map(len, stacks)]), strict=True):
+        columns = zip(*(operands for _, operands in stack), strict=True)
+        stacked = [torch.stack(column) if len(stack) > 1 else column[0][None] for column in columns]
+        lost.append(moved(_read_updates(updates, own_factors, *stacked), home))
+
+    sums = factors.new_zeros(len(shards), 5)
+    sums[:, : WEIGHT + 1] = moved(Tally().read([s[0] for s in shards]).table(), home)
+    sums[:, MOMENT] = moved(Tally().read([s[1] for s in shards]).table()[:, SQUARES], home)
+    sums[:, UPDATE].index_add_(0, index, moved(updates.table()[:, SQUARES], home))
+    sums[:, LOST].index_add_(0, index, torch.cat(lost).double())
+    return sums
+
+
+def _stacks(shards: Sequence[Operands]) -> Iterator[list[tuple[int, Operands]]]:
+    """Large shards in blocks, and small ones of one shape together, each with its row."""
+    alike: dict[object, list[tuple[int, Operands]]] = {}
+    for row, shard in enumerate(shards):
+        for block in zip(*(blocks(operand, _BLOCK_ELEMENTS) for operand in shard), strict=True):
+            if block[0].numel():
+                kind = block[0].shape, block[0].device, *(operand.dtype for operand in block)
+                alike.setdefault(kind, []).append((row, block))
+    for group in alike.values():
+        height = max(_STACK_ELEMENTS // group[0][1][0].numel(), 1)
+        yield from (group[start : start + height] for start in range(0, len(group), height))
+
+
+def _read_updates(
+    tally: Tally, factors: Tensor, weight: Tensor, mean: Tensor, variance: Tensor | None = None
+) -> Tensor:
+    """Give `tally` the update of each layer of a stack, and return how much of each was lost."""
+    wide = torch.promote_types(weight.dtype, torch.float32)
+    factors = moved(factors.to(wide), weight.device)
+    rate, correction, eps, decay = factors.T.reshape(4, -1, *[1] * (weight.ndim - 1))
+    update = mean * rate
+    if variance is not None:
+        update /= variance.to(wide, copy=True).sqrt_().mul_(correction).add_(eps)
+    update.addcmul_(weight + update, decay)
+    tally.read(update.unbind())
+    lost = ((weight + update).to(weight.dtype) == weight).logical_and_(update != 0)
+    return lost.reshape(len(lost), -1).sum(dim=1, dtype=torch.int32)
