@@ -7,6 +7,7 @@ import sys
 import time
 
 import torch
+import torch.distributed as dist
 
 
 def medians(contenders, rounds, prepare=lambda: None, wait=lambda: None):
@@ -25,16 +26,17 @@ def medians(contenders, rounds, prepare=lambda: None, wait=lambda: None):
     return {name: statistics.median(taken[1:]) for name, taken in times.items()}
 
 
-def compare(work, times, ours="ours"):
-    """A table row for each peer. Above 1, we are faster."""
-    for name, taken in times.items():
-        if name != ours:
-            figures = f"{times[ours]:.2f} | {taken:.2f} | {taken / times[ours]:.2f}"
-            print(f"| {work} | {name} | {figures} |", flush=True)
+def row(input_, work, ours, beside=""):
+    """A line of the table in docs/benchmarks.md, from the first rank."""
+    if not dist.is_initialized() or dist.get_rank() == 0:
+        print(f"| {input_} | {work} | {ours} | {beside} |", flush=True)
 
 
-def table_head():
-    print("| Work | Against | Ours, ms | Theirs, ms | Speed-up |\n|---|---|---|---|---|")
+def compare(input_, work, times):
+    """A row from milliseconds, of which `times["ours"]` are ours. Above 1, we are faster."""
+    ours = times["ours"]
+    ratios = [f"{taken / ours:.3g}x {peer}" for peer, taken in times.items() if peer != "ours"]
+    row(input_, work, f"{ours:.3g} ms" if ours < 1000 else f"{ours:.0f} ms", ", ".join(ratios))
 
 
 def run_recipe(name, config, *overrides):

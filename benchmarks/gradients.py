@@ -3,11 +3,15 @@
 It needs torch alone. torchtune and Composer join in if they are installed.
 
     python benchmarks/gradients.py --device cuda --shapes smollm2 llama-1b --dtypes bf16
+    python benchmarks/gradients.py --ranks 2 --works norm layers
 """
 
 import argparse
+import functools
 import gc
 import importlib.util
+import itertools
+import math
 import os
 import sys
 import tempfile
@@ -24,7 +28,7 @@ sys.path.append(str(Path(__file__).parent.parent))  # So that it runs with nothi
 
 from torchtune_gradnorm import GradMonitor, clip_grad_norm_
 
-from common import compare, medians, table_head
+from common import compare, medians
 
 
 def llama(vocabulary, width, kv_width, hidden, layers):
@@ -83,33 +87,63 @@ def stages(model, optimizer, limit):
         optimizer.step()
         return float(norm.full_tensor() if hasattr(norm, "full_tensor") else norm)
 
-    contenders = {"ours": ours, "torch's clip_grad_norm_": torchs}
+    contenders = {"ours": ours, "torch": torchs}
     if HAS_TORCHTUNE:
         from torchtune.training import scale_grads
 
         one = torch.ones((), device=next(model.parameters()).device)
-        contenders["stock torchtune's stage"] = lambda: (scale_grads(model, one), torchs())
+        contenders["stock"] = lambda: (scale_grads(model, one), torchs())
     return contenders
 
 
-def under_the_limit(title, model, time, read=None):
+def norm(model, time):
     contenders = stages(model, Idle(model.parameters()), lambda: 1e9)
-    contenders["our clip_grad_norm_"] = lambda: clip_grad_norm_(model.parameters(), 1e9)
-    report(f"{title}: under the limit", time(contenders | ({"one read": read} if read else {})))
+    if not dist.is_initialized():
+        # The fastest read that torch has: one sum over one buffer of as many bytes.
+        size, device = sum(p.nbytes for p in model.parameters()), next(model.parameters()).device
+        contenders["one read"] = torch.ones(size // 4, device=device).sum
+    return "Norm, under the limit", time(contenders)
 
 
-def clipping(title, model, time):
+def function(model, time):
+    ours, torchs = (
+        functools.partial(clip, list(model.parameters()), 1e9)
+        for clip in (clip_grad_norm_, torch.nn.utils.clip_grad_norm_)
+    )
+    return "`clip_grad_norm_`", time({"ours": ours, "torch": torchs})
+
+
+def clipping(model, time):
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
-    norm = [float(clip_grad_norm_(model.parameters(), float("inf")))]
+    limit = [float(clip_grad_norm_(model.parameters(), float("inf")))]
 
     def just_below_the_norm():
-        norm[0] *= 0.95
-        return norm[0]
+        limit[0] *= 0.95
+        return limit[0]
 
     times = time(stages(model, optimizer, just_below_the_norm) | {"bare": optimizer.step})
     bare = times.pop("bare")
-    report(f"{title}: clipping, added to fused AdamW", {k: t - bare for k, t in times.items()})
+    return "Norm and clip", {name: taken - bare for name, taken in times.items()}
 
+
+def layers(model, time):
+    monitor = GradMonitor(model, Idle(model.parameters()), log_layer_norms=True)
+
+    def loop():
+        for parameter in model.parameters():
+            gradient = parameter.grad.full_tensor() if dist.is_initialized() else parameter.grad
+            gradient.norm().item(), gradient.abs().mean().item(), gradient.abs().max().item()
+
+    peer = "gathering" if dist.is_initialized() else "a loop"
+    return "Layer statistics", time({"ours": monitor.step, peer: loop}, share=1 / 3)
+
+
+def updates(model, time):
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
+    optimizer.step()
+    monitor = GradMonitor(model, optimizer, log_layer_norms=True, log_optimizer_metrics=True)
+    contenders = {"ours": monitor.step, "AdamW's step": optimizer.step}
+    optimizer.step = lambda: None  # Its state stays that of the last step.
     if HAS_COMPOSER:
         from composer.callbacks import OptimizerMonitor
         from composer.optim import DecoupledAdamW
@@ -119,49 +153,24 @@ def clipping(title, model, time):
         state = SimpleNamespace(model=model, optimizers=[theirs], fsdp_enabled=False)
         state.timestamp = SimpleNamespace(batch=SimpleNamespace(value=0))
         logger = SimpleNamespace(log_metrics=lambda metrics: None)
-        peers = {"Composer's OptimizerMonitor": lambda: OptimizerMonitor().batch_end(state, logger)}
-    else:
-        peers = {}
-    monitor = GradMonitor(model, optimizer, log_layer_norms=True, log_optimizer_metrics=True)
-    step, optimizer.step = optimizer.step, lambda: None  # Its state stays that of the last step.
-    times = time({"ours": monitor.step, "fused AdamW's own step": step} | peers)
-    report(f"{title}: layer and optimizer metrics", times)
+        contenders["Composer"] = lambda: OptimizerMonitor().batch_end(state, logger)
+    return "Layer and optimizer metrics", time(contenders, share=1 / 3)
 
 
-def per_layer(title, model, time):
-    monitor = GradMonitor(model, Idle(model.parameters()), log_layer_norms=True)
-
-    def loop():
-        for parameter in model.parameters():
-            gradient = parameter.grad.full_tensor() if dist.is_initialized() else parameter.grad
-            gradient.norm().item(), gradient.abs().mean().item(), gradient.abs().max().item()
-
-    peer = "gathering each gradient" if dist.is_initialized() else "a loop of norm, mean and max"
-    report(f"{title}: per-layer statistics", time({"ours": monitor.step, peer: loop}))
+WORKS = {work.__name__: work for work in (norm, function, clipping, layers, updates)}
 
 
-def report(work, times):
-    if not dist.is_initialized() or dist.get_rank() == 0:
-        compare(work, times)
+def measure(args, device, mesh=None):
+    def time(contenders, share=1):
+        wait = dist.barrier if mesh else lambda: None
+        return medians(contenders, math.ceil(args.rounds * share), wait=wait)
 
-
-def on_one_device(args):
-    for name in args.shapes:
-        for dtype in args.dtypes:
-            title, model = f"{name}, {dtype}", build(SHAPES[name], DTYPES[dtype], args.device)
-            size = sum(parameter.nbytes for parameter in model.parameters())
-            # The fastest read that torch has: one sum over one buffer of as many bytes.
-            read = torch.ones(size // 4, device=args.device).sum
-
-            def time(contenders):
-                return medians(contenders, args.rounds)
-
-            under_the_limit(title, model, time, read)
-            del read
-            per_layer(title, model, time)
-            clipping(title, model, time)
-            del model
-            gc.collect()
+    where = f", {args.ranks} ranks" if mesh else ", 1 thread" if args.threads == 1 else ""
+    for name, dtype, work in itertools.product(args.shapes, args.dtypes, args.works):
+        model = build(SHAPES[name], DTYPES[dtype], device, mesh)
+        compare(f"{name}, {dtype}{where}", *WORKS[work](model, time))
+        del model
+        gc.collect()
 
 
 def on_ranks(rank, args, store):
@@ -171,17 +180,7 @@ def on_ranks(rank, args, store):
     torch.get_device_module(device).set_device(device)
     backend = dist.Backend.default_device_backend_map[device.type]
     dist.init_process_group(backend, f"file://{store}", rank=rank, world_size=args.ranks)
-    mesh = init_device_mesh(device.type, (args.ranks,))
-    for name in args.sharded:
-        for dtype in sorted(set(args.dtypes) - {"mixed"}):
-            model = build(SHAPES[name], DTYPES[dtype], device, mesh)
-            title = f"{name}, {dtype}, {args.ranks} FSDP2 ranks"
-
-            def time(contenders, rounds=args.rounds):
-                return medians(contenders, rounds, wait=dist.barrier)
-
-            under_the_limit(title, model, lambda contenders: time(contenders, args.rounds * 3))
-            per_layer(title, model, lambda contenders: time(contenders, max(args.rounds // 3, 1)))
+    measure(args, device, init_device_mesh(device.type, (args.ranks,)))
     dist.barrier()
     dist.destroy_process_group()
 
@@ -189,19 +188,16 @@ def on_ranks(rank, args, store):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--shapes", nargs="*", choices=SHAPES, default=["smollm2"])
-    parser.add_argument("--sharded", nargs="*", choices=SHAPES, default=["700-tiny", "smollm2"])
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["smollm2"])
     parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=["fp32", "bf16"])
-    parser.add_argument("--ranks", type=int, default=2, help="for the --sharded shapes")
+    parser.add_argument("--works", nargs="+", choices=WORKS, default=list(WORKS))
+    parser.add_argument("--ranks", type=int, help="shard with FSDP2 over so many")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=21)
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
-    print(f"torch {torch.__version__}, {args.device}, {args.threads} threads\n")
-    table_head()
-    on_one_device(args)
-    if args.device == "cuda":
-        args.ranks = min(args.ranks, torch.cuda.device_count())
-    if args.sharded:
+    if args.ranks:
         with tempfile.TemporaryDirectory() as folder:
             torch.multiprocessing.spawn(on_ranks, (args, f"{folder}/store"), nprocs=args.ranks)
+    else:
+        measure(args, args.device)

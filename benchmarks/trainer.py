@@ -6,7 +6,9 @@ The adapter's share is the time spent inside its own functions, logging included
 """
 
 import argparse
+import contextlib
 import statistics
+import sys
 import tempfile
 import time
 from collections import Counter
@@ -25,7 +27,7 @@ from torchtune_gradnorm.hf import attach
 from torchtune_gradnorm.hf.callback import _GradCallback
 from torchtune_gradnorm.tokenizer import ChatMLTokenizer
 
-from common import medians, smollm2
+from common import compare, medians, row, smollm2
 
 spent = Counter()
 
@@ -52,7 +54,7 @@ class Steps(TrainerCallback):
     def on_step_begin(self, *_, **__):
         if self.started:
             rest = time.perf_counter() - self.started - spent["neither"] - spent["ours"]
-            self.shares.append((spent["ours"] / rest, rest))
+            self.shares.append(spent["ours"] / rest)
         spent.clear()
         self.started = time.perf_counter()
 
@@ -77,7 +79,7 @@ def main(args, folder):
                         gradient.abs().max().item(),
                     )
 
-            times.update(medians({"ours": ours, "loop": gathering}, 3, wait=dist.barrier))
+            times.update(medians({"ours": ours, "gathering": gathering}, 3, wait=dist.barrier))
 
     clock(_GradCallback, "_inspect", before_inspecting)
     clock(_GradCallback, "_measure_updates", lambda _: dist.barrier())
@@ -107,13 +109,13 @@ def main(args, folder):
     model, steps = AutoModelForCausalLM.from_pretrained(smollm2(), dtype=torch.float32), Steps()
     trainer = Trainer(model, arguments, collate, dataset, callbacks=[steps])
     attach(trainer, log_layer_norms=True, log_optimizer_metrics=True, log_noise_scale=True)
-    trainer.train()
-    if dist.get_rank() == 0:
-        share, step = map(statistics.median, zip(*steps.shares[1:], strict=True))
-        print(f"Stage {args.stage}: everything on adds {share:.1%} to a step of {step:.2f} s")
-        if times:
-            ours, loop = times.values()
-            print(f"Per-layer statistics: {ours:.1f} ms, loop {loop:.0f} ms, {loop / ours:.0f}x")
+    with contextlib.redirect_stdout(sys.stderr):
+        trainer.train()
+    title = f"Trainer, ZeRO {args.stage}" if args.stage else "Trainer, DDP"
+    share = statistics.median(steps.shares[1:])
+    row(title, "All flags on", f"{share:+.1%} of a step")
+    if times:
+        compare(title, "Layer statistics", times)
     dist.barrier()
 
 

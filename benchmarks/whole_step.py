@@ -6,12 +6,12 @@ python benchmarks/whole_step.py gsm8k.jsonl --monitoring   # what each flag adds
 
 import argparse
 import os
-import resource
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,20 +20,19 @@ from torchtune.training.metric_logging import DiskLogger
 
 from torchtune_gradnorm.tune_cli import RECIPES
 
-from common import run_recipe, smollm2
+from common import row, run_recipe, smollm2
 
 HERE = Path(__file__).parent
 FLAGS = ["log_layer_norms=True", "log_optimizer_metrics=True", "log_noise_scale=True"]
 
 
 class Clocked(DiskLogger):
-    """Also notes the time and the peak memory after each step."""
+    """Also notes the time after each step."""
 
     def log_dict(self, payload, step):
         super().log_dict(payload, step)
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
         with (self.log_dir / "clock").open("a") as file:
-            print(time.perf_counter(), peak, file=file)
+            print(time.time(), file=file)
 
 
 def rows(tokenizer, data_files, pairs=False, repeat=0):
@@ -81,18 +80,26 @@ def config_for(recipe, args, folder):
     return f"{folder}/config.yaml"
 
 
+class Measured(NamedTuple):
+    start: float  # Seconds from the command to the end of the first step.
+    steps: np.ndarray  # Seconds for each later step.
+    peak: float  # GiB in the largest process, loading and saving included.
+
+
 def measure(recipe, args, *overrides, stock=False):
-    """Each step's seconds, the first left out, and the first rank's peak memory in GiB."""
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as output:
         launcher = ["-m", "torch.distributed.run", "--standalone", "--nproc_per_node=2"]
         command = [sys.executable, *launcher * recipe.endswith("distributed"), __file__, "--worker"]
         command += [recipe, config_for(recipe, args, folder), *overrides]
         environment = os.environ | {"TORCHTUNE_GRADNORM": str(int(not stock))}
-        result = subprocess.run(command, env=environment, capture_output=True, text=True)
-        if result.returncode:
-            sys.exit(result.stderr)
+        started = time.time()
+        process = subprocess.Popen(command, env=environment, stdout=output, stderr=output)
+        _, status, usage = os.wait4(process.pid, 0)
+        if status:
+            output.seek(0)
+            sys.exit(output.read())
         clock = np.loadtxt(f"{folder}/logs/clock")
-    return np.diff(clock[:, 0]), clock[-1, 1]
+    return Measured(clock[0] - started, np.diff(clock), usage.ru_maxrss / 2**20)
 
 
 def work(recipe, config, *overrides):
@@ -110,46 +117,46 @@ def work(recipe, config, *overrides):
 
 
 def beside_stock(args):
-    print("| Recipe | Ours, s a step | Stock | Speed-up | Peak GiB, ours | Stock |")
-    print("|---|---|---|---|---|---|")
+    both = ["enable_activation_checkpointing=True"] * args.checkpointing
+    remarks = ", all flags on" * args.all_on + ", checkpointing" * args.checkpointing
     for recipe in args.recipes:
-        runs = {False: [], True: []}
+        sides = [], []
         for number in range(2 * args.rounds):
             stock = number % 4 in (1, 2)  # Ours, stock, stock, ours: drift cancels.
-            runs[stock].append(
-                measure(recipe, args, *FLAGS * (args.all_on and not stock), stock=stock)
-            )
-        ours, theirs = (np.median([t for t, _ in runs[s]], axis=0).mean() for s in (False, True))
-        peaks = " | ".join(f"{max(peak for _, peak in runs[s]):.1f}" for s in (False, True))
-        print(
-            f"| {recipe} | {ours:.2f} | {theirs:.2f} | {theirs / ours:.2f} | {peaks} |", flush=True
+            flags = FLAGS * (args.all_on and not stock)
+            sides[stock].append(measure(recipe, args, *both, *flags, stock=stock))
+        ours, theirs = (Measured(*(np.mean(f) for f in zip(*runs, strict=True))) for runs in sides)
+        row(
+            f"`{recipe}`{remarks}",
+            "Step",
+            f"{ours.steps:.2f} s, {ours.peak:.1f} GiB",
+            f"{theirs.steps / ours.steps:.2f}x stock, which needs {theirs.peak:.1f} GiB",
         )
+        if args.start_up:
+            ratio = f"{theirs.start / ours.start:.2f}x stock"
+            row(f"`{recipe}`{remarks}", "Start-up and first step", f"{ours.start:.1f} s", ratio)
 
 
 def monitoring(args):
     """Every step has the same batch, and only every second one is measured."""
     halves = [f"batch_size={args.batch_size // 2}", "gradient_accumulation_steps=2"]
     cases = {
-        "layer norms and optimizer metrics": FLAGS[:2],
-        "noise scale, with accumulation": [FLAGS[2], *halves],
-        "noise scale, splitting the batch": [FLAGS[2]],
+        "Layer and optimizer metrics": FLAGS[:2],
+        "Noise scale, with accumulation": [FLAGS[2], *halves],
+        "Noise scale, splitting the batch": [FLAGS[2]],
     }
-    print("| Measured at every step | Plain step, s | Added | Standard error |\n|---|---|---|---|")
     for name, overrides in cases.items():
         alternate = [
             "grad_stats_every_n_steps=2",
             "shuffle=False",
             f"dataset.repeat={args.batch_size}",
         ]
-        times, _ = measure(args.recipes[0], args, *overrides, *alternate)
+        times = measure(args.recipes[0], args, *overrides, *alternate).steps
         measured, plain = times[2::2], times[1::2]
         count = min(len(measured), len(plain) - 1)
         added = measured[:count] / ((plain[:count] + plain[1 : count + 1]) / 2) - 1
         error = 1.25 * added.std(ddof=1) / count**0.5
-        print(
-            f"| {name} | {np.median(plain):.2f} | {np.median(added):+.1%} | {error:.1%} |",
-            flush=True,
-        )
+        row(f"`{args.recipes[0]}`", name, f"{np.median(added):+.1%} ± {error:.1%} of a step")
 
 
 if __name__ == "__main__":
@@ -159,6 +166,8 @@ if __name__ == "__main__":
     parser.add_argument("data", type=Path, help="a JSON Lines file of questions and answers")
     parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=list(RECIPES))
     parser.add_argument("--all-on", action="store_true", help="ours with all three flags on")
+    parser.add_argument("--checkpointing", action="store_true", help="of activations, both sides")
+    parser.add_argument("--start-up", action="store_true", help="also show it")
     parser.add_argument("--monitoring", action="store_true")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--dtype", default="fp32")
