@@ -11,7 +11,7 @@ from torchtune_gradnorm import GradMonitor, Mean, get_total_norm
 
 import oracle
 import parts
-from runs import EVERYTHING, assert_agree, in_steps, start_weights, train
+from runs import EVERYTHING, TIED, assert_agree, in_steps, start_weights, train
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 
@@ -25,6 +25,40 @@ def test_largest_tensor_is_exact_with_no_large_temporary(dtype):
     norm = float(get_total_norm([tensor, block.cpu()]))
     assert torch.cuda.max_memory_allocated() - before < 16 << 20
     assert norm == pytest.approx(oracle.norm(block) * math.sqrt(264), rel=1e-6)
+
+
+@pytest.mark.parametrize("order", [2, 3])
+def test_many_small_tensors_and_a_strided_one_bring_no_large_temporary(order):
+    sizes = [[1 << 29], [2048, 2048], *[[8]] * 2000]
+    tensors = [torch.ones(size, dtype=torch.bfloat16, device="cuda").t() for size in sizes]
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    norm = float(get_total_norm(tensors, order))
+    assert torch.cuda.max_memory_allocated() - before < 64 << 20
+    assert norm == pytest.approx(sum(map(math.prod, sizes)) ** (1 / order), rel=1e-6)
+
+
+def test_fp16_overflow_is_skipped_and_the_next_norm_is_unscaled():
+    model, scaler = nn.Linear(4, 1, bias=False).cuda(), torch.amp.GradScaler(init_scale=2.0**16)
+    monitor = GradMonitor(model, torch.optim.SGD(model.parameters()), scaler=scaler)
+    for _ in range(2):  # 2^16 overflows fp16, and half of it does not.
+        with torch.autocast("cuda", torch.float16):
+            loss = model(torch.ones(1, 4, device="cuda")).float().sum()
+        scaler.scale(loss).backward()
+        metrics = monitor.step()
+        scaler.update()
+        model.zero_grad()
+    assert metrics == {"grad_norm": pytest.approx(2), "skipped_steps": 1}
+
+
+def test_a_paged_optimizer_resumes_from_a_background_save(tmp_path):
+    pytest.importorskip("bitsandbytes")
+    model = TIED | {"embed_dim": 256, "intermediate_dim": 512}  # Smaller states are not paged.
+    changes = {"device": "cuda", "epochs": 2, "enable_async_checkpointing": True, "model": model}
+    changes["optimizer"] = {"_component_": "bitsandbytes.optim.PagedAdamW", "lr": 1e-3}
+    whole = train(tmp_path, **changes).metrics
+    resumed = train(tmp_path, resume_from_checkpoint=True, **changes).metrics
+    assert_agree(resumed, whole, rel=1e-4)
 
 
 @pytest.mark.parametrize(("optimizer_metrics", "waits"), [(False, 1), (True, 2)])

@@ -280,8 +280,6 @@ def _on_one_device(folder):
     ]:
         with pytest.raises(SettingError, match=words):
             attach(build_trainer(folder, **arguments), **options)
-    by_epoch = {"logging_strategy": "epoch", "options": {}}
-    assert len(run_trainer(folder / "epochs", **by_epoch)[0]) == 1
     saving = {"save_strategy": "steps", "save_steps": 2}
     whole, _ = run_trainer(folder, report_to=["tensorboard"], **saving)
     return whole, run_trainer(folder, resume=str(folder / "checkpoint-2"), **saving)[0]
@@ -300,6 +298,25 @@ def test_one_device_with_tensorboard_resume_and_report(tmp_path):
     assert len(list(tmp_path.glob("gradnorm/*"))) == 1
     assert_agree(stored(tmp_path).metrics, whole, keys=["loss", "grad_norm", "noise_scale/trace"])
     assert "The present limit, 0.1, clips 100%" in "".join(write_report([tmp_path]))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "steps"),
+    [
+        ({"logging_strategy": "epoch", "logging_steps": 500}, [3]),
+        ({"logging_strategy": "epoch", "logging_steps": 3}, [3]),
+        ({"logging_steps": 2, "logging_first_step": True}, [1, 2, 3]),
+        ({"logging_steps": 500}, [3]),
+    ],
+)
+def test_each_log_of_the_trainer_is_stored_and_so_is_the_last_step(tmp_path, arguments, steps):
+    [(history, _)] = launch(0, functools.partial(run_trainer, tmp_path, {}, **arguments))
+    records = stored(tmp_path)
+    assert sorted(set(records.steps)) == steps
+    norms = [metrics for metrics in records.metrics if "grad_norm" in metrics]
+    assert_agree(norms, [expected(False)[0][n - 1] for n in steps], keys=["grad_norm"])
+    losses = [metrics["loss"] for metrics in records.metrics if "loss" in metrics]
+    assert losses == [entry["loss"] for entry in history]
 
 
 def _with_misread_gradients(folder):

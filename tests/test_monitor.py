@@ -470,8 +470,24 @@ def test_a_wrong_keyword_is_refused_with_the_right_one(keyword, message):
         vector(**{keyword: 1})
 
 
-def test_all_metrics_need_under_64_mib_of_temporaries(either_path):
-    model = nn.Linear(8192, 4096, bias=False, dtype=torch.bfloat16)  # One fp32 copy is 128 MiB.
+def test_a_scaler_is_refused_where_it_cannot_check_the_step():
+    with pytest.raises(SettingError, match=r"optimizer_in_bwd=True: .* scaler"):
+        vector(scaler=torch.amp.GradScaler("cpu"), optimizer_in_bwd=True)
+
+
+def test_a_discarded_monitor_takes_its_hooks_along():
+    model = nn.Linear(2, 1)
+    optimizer = SGD(model.parameters())
+    monitor = GradMonitor(model, optimizer, log_noise_scale=True, optimizer_in_bwd=True)
+    hooks = model.weight._backward_hooks, optimizer._optimizer_step_pre_hooks
+    assert all(hooks)
+    del monitor
+    assert not any(hooks)
+
+
+@pytest.mark.parametrize(("dtype", "rows"), [(torch.bfloat16, 4096), (torch.float64, 1024)])
+def test_all_metrics_need_under_64_mib_of_temporaries(either_path, dtype, rows):
+    model = nn.Linear(8192, rows, bias=False, dtype=dtype)  # No whole copy fits.
     optimizer = AdamW(model.parameters(), fused=True)
     monitor = GradMonitor(model, optimizer, log_layer_norms=True, log_optimizer_metrics=True)
     model.weight.grad = torch.ones_like(model.weight)

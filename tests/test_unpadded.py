@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 from torchtune.data import padded_collate_sft
+from torchtune.models.llama3_1 import llama3_1
 
 from torchtune_gradnorm.training import Batch
 from torchtune_gradnorm.training.logits import logits_at
@@ -61,6 +62,18 @@ def test_padding_costs_no_projection():
         return counter.get_flop_counts()["Global"][torch.ops.aten.mm]
 
     assert multiplications([(20, 1, 20), (4, 1, 4)]) == multiplications([(20, 1, 11)] * 2)
+
+
+def test_a_model_with_parts_of_the_users_own_keeps_its_padding():
+    class WithPositions(torch.nn.Embedding):
+        def forward(self, tokens):
+            return super().forward(tokens) + torch.arange(tokens.shape[1])[:, None].sin()
+
+    model, batch = llama3_1(**SHAPE), batch_of([(20, 1, 20), (4, 1, 4)])
+    model.tok_embeddings = WithPositions(131, 32)
+    allow_unpadded(model)
+    padded = model(**batch.inputs).flatten(0, 1)[batch.positions]
+    torch.testing.assert_close(logits_at(model, batch, batch.positions, chunks=0)[0], padded)
 
 
 def test_a_sequence_that_is_too_long_gets_the_models_own_error():

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,24 +12,29 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torch.utils.hooks import RemovableHandle
 
-from torchtune_gradnorm.core.ranks import moved
+from torchtune_gradnorm.core.inspector import Inspector
+from torchtune_gradnorm.core.ranks import sent
 from torchtune_gradnorm.core.shards import local_values
 from torchtune_gradnorm.core.sums import SQUARES, Tally
 from torchtune_gradnorm.errors import SettingError
 
 
 class GroupProbe:
-    """Collects this rank's share of `noise_scale.GroupSums`, while `active()` holds."""
+    """Collects this rank's share of `noise_scale.GroupSums`, on the steps that measure it."""
 
-    def __init__(self, model: nn.Module, active: Callable[[], bool]) -> None:
-        self._active = active
+    def __init__(self, model: nn.Module, inspector: Inspector) -> None:
+        self._inspector, self.paused = inspector, False
         self._hooked: set[Tensor] = set()
         self._slots: dict[nn.Module, list[tuple[nn.Module, str]]] = {}
         self._model = model
         self._handles: list[RemovableHandle] = []
         self._clear()
 
+    def _active(self) -> bool:
+        return not self.paused and self._inspector.wants_groups
+
     def _clear(self) -> None:
+        self._squares = torch.zeros((), dtype=torch.float64, device="cpu")
         self._tally = Tally()
         self._shard_counts: list[int] = []
         self._micro_batches: list[tuple[float, float, float]] = []
@@ -85,6 +90,12 @@ class GroupProbe:
     def add_micro_batch(self, weight: float, tokens: float, samples: float) -> None:
         if self._active():
             self._micro_batches.append((weight, tokens, samples))
+            self._add_up_readings()
+
+    def _add_up_readings(self) -> None:
+        squares = self._tally.table()[:, SQUARES]
+        self._squares = self._squares + squares @ sent(self._shard_counts, squares.device)
+        self._tally, self._shard_counts = Tally(), []
 
     def take(self) -> Tensor:
         """The sums since the last call, in the order of `GroupSums`' fields."""
@@ -103,12 +114,8 @@ class GroupProbe:
             sum(tokens),
             sum(samples),
         ]
-        squares = self._tally.table()[:, SQUARES]
-        numbers = torch.tensor(
-            [0, *counts, 1, *self._shard_counts], dtype=torch.float64, device="cpu"
-        )
-        sums, shard_counts = moved(numbers, squares.device).tensor_split([len(counts) + 2])
-        sums[0] = squares @ shard_counts
+        self._add_up_readings()
+        sums = torch.cat([self._squares[None], sent([*counts, 1], self._squares.device)])
         # Tensor-parallel ranks all see the same group, and all hold its unsharded gradients.
         sums = sums / self._tensor_parallel
         self._clear()

@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from torchtune_gradnorm.core.inspector import Inspector
-from torchtune_gradnorm.core.ranks import moved
+from torchtune_gradnorm.core.ranks import sent
 from torchtune_gradnorm.core.shards import local_values
-from torchtune_gradnorm.core.sums import DETAIL, PLAIN, Tally
+from torchtune_gradnorm.core.sums import Tally
 
 IN_BACKWARD_FIX = (
     "optimizer_in_bwd changes the weights before the norm is known; set optimizer_in_bwd=False or"
@@ -24,13 +24,16 @@ class InBackward:
         self._inspector = inspector
         self._tally: Tally | None = None
         self._rows: dict[int, int] = {}  # By the id of each parameter that has stepped.
-        for optimizer in optimizers:
-            optimizer.register_step_pre_hook(self._read)
+        self._handles = [optimizer.register_step_pre_hook(self._read) for optimizer in optimizers]
+
+    def close(self) -> None:
+        for handle in self._handles:
+            handle.remove()
 
     def _this_steps_tally(self) -> Tally:
         """Its first row is empty, and serves the parameters that get no gradient."""
         if self._tally is None:
-            self._tally = Tally(DETAIL if self._inspector.wants_detail else PLAIN).read([None])
+            self._tally = Tally.of(detail=self._inspector.wants_detail).read([None])
         return self._tally
 
     def _read(self, optimizer: Optimizer, *_: Any) -> None:
@@ -44,8 +47,7 @@ class InBackward:
 
     def local_sums(self, parameters: Sequence[Tensor]) -> Tensor:
         table = self._this_steps_tally().table()
-        rows = torch.tensor([self._rows.get(id(p), 0) for p in parameters], device="cpu")
-        return table[moved(rows, table.device)]
+        return table[sent([self._rows.get(id(p), 0) for p in parameters], table.device, torch.long)]
 
     def take_stepped(self) -> Collection[int]:
         """End the step, and give the ids of the parameters that took part in it."""

@@ -107,8 +107,12 @@ class Inspector:
         outcome.metrics["skipped_steps"] = self._skipped_steps
         outcome.should_log = self.options.logs(self.steps) or outcome.skipped
         if outcome.should_log:
-            self._largest_since_log = 0.0
+            self.restart_largest()
         return outcome
+
+    def restart_largest(self) -> None:
+        """`grad_norm_max` has been logged."""
+        self._largest_since_log = 0.0
 
     def _judge(
         self, outcome: Outcome, layout: Layout, totals: Mapping[str, Tensor], loss_scale: float

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchtune_gradnorm.core.ranks import Ranks, moved
+from torchtune_gradnorm.core.ranks import Ranks, moved, sent
 from torchtune_gradnorm.core.shards import local_values
 
 
@@ -37,7 +37,7 @@ def packed(means: Mapping[str, Mean], ranks: Ranks) -> Tensor:
     """Totals and weights by turns, sorted by name so that all ranks agree on the order."""
     numbers = [number for name in sorted(means) for number in means[name]]
     plain = [0.0 if isinstance(number, Tensor) else number for number in numbers]
-    vector = moved(torch.tensor(plain, dtype=torch.float64, device="cpu"), ranks.device)
+    vector = sent(plain, ranks.device)
     for slot, number in enumerate(numbers):
         if isinstance(number, Tensor):
             vector[slot] = moved(local_values(number.detach()), ranks.device).reshape(())

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import os
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,10 +20,11 @@ from torchtune_gradnorm.core.journal import Journal
 from torchtune_gradnorm.core.layout import Layout, parameter_names
 from torchtune_gradnorm.core.means import Mean
 from torchtune_gradnorm.core.options import Options
-from torchtune_gradnorm.core.ranks import Ranks, moved
+from torchtune_gradnorm.core.ranks import Ranks, sent
 from torchtune_gradnorm.core.shards import local_values, scale_
 from torchtune_gradnorm.core.sums import local_sums
 from torchtune_gradnorm.core.updates import UpdateMetrics
+from torchtune_gradnorm.parsing import refusal
 
 
 class GradMonitor:
@@ -61,6 +63,9 @@ class GradMonitor:
         self._model = model
         self._optimizers = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
         self._scaler = scaler if scaler and scaler.is_enabled() else None
+        if self._scaler and optimizer_in_bwd:
+            fix = "it would step on gradients that the scaler has not checked; use bf16 or fp32."
+            raise refusal("optimizer_in_bwd", True, fix)
         if isinstance(model, nn.parallel.DistributedDataParallel):
             process_group = process_group or model.process_group
         self.ranks = Ranks.of(
@@ -77,8 +82,11 @@ class GradMonitor:
             self.ranks, Path(output_dir) if output_dir else None, dataclasses.asdict(self.options)
         )
         self._updates = UpdateMetrics(self.ranks, in_backward=optimizer_in_bwd)
-        self._paused = False
-        self._probe = GroupProbe(model, lambda: self.inspector.wants_groups and not self._paused)
+        self._probe = GroupProbe(model, self.inspector)
+        # Hooks that outlived the monitor would collect for a step that never comes.
+        weakref.finalize(self, self._probe.close)
+        if self._in_backward:
+            weakref.finalize(self, self._in_backward.close)
         self._parameters: list[Tensor] = []
         self._layout = Layout([], [], self.options.grad_stats_by)
         self._follow_parameters()
@@ -111,11 +119,11 @@ class GradMonitor:
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         """For backward passes that are no part of a training step."""
-        self._paused = True
+        self._probe.paused = True
         try:
             yield
         finally:
-            self._paused = False
+            self._probe.paused = False
 
     @torch.no_grad()
     def apply(self, means: Mapping[str, Mean] | None = None) -> Outcome:
@@ -194,8 +202,7 @@ def _step_scaled(optimizer: Any, factor: float) -> None:
         and all(group["fused"] for group in groups)
         and factor > torch.finfo(torch.float32).tiny
     ):
-        divisor = torch.tensor(1 / factor, dtype=torch.float32, device="cpu")
-        optimizer.grad_scale = moved(divisor, groups[0]["params"][0].device)
+        optimizer.grad_scale = sent(1 / factor, groups[0]["params"][0].device, torch.float32)
         try:
             optimizer.step()
         finally:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchtune_gradnorm import parsing
-from torchtune_gradnorm.core.ranks import Ranks, moved
+from torchtune_gradnorm.core.ranks import CPU, Ranks, sent
 from torchtune_gradnorm.core.shards import local_values, scale_
 from torchtune_gradnorm.core.sums import Tally, counted_once
 
@@ -98,5 +98,4 @@ def _as_result(norm: float, tensors: Sequence[Tensor], dtype: torch.dtype | None
     dtype = dtype or functools.reduce(
         torch.promote_types, {t.dtype for t in tensors}, torch.float32
     )
-    result = torch.tensor(norm, dtype=dtype.to_real(), device="cpu")
-    return moved(result, tensors[0].device) if tensors else result
+    return sent(norm, tensors[0].device if tensors else CPU, dtype.to_real())

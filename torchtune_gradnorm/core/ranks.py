@@ -1,7 +1,7 @@
 """Adding up numbers from all ranks, with one all-reduce and one read by the host."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -19,6 +19,11 @@ def has_float64(device: torch.device) -> bool:
 def moved(tensor: Tensor, device: torch.device) -> Tensor:
     """`tensor` on `device`. A copy to a GPU does not make the host wait."""
     return tensor.to(device, non_blocking=device.type == "cuda")
+
+
+def sent(numbers: Any, device: torch.device, dtype: torch.dtype = torch.float64) -> Tensor:
+    """`torch.tensor`, which on a GPU would make the host wait."""
+    return moved(torch.tensor(numbers, dtype=dtype, device=CPU), device)
 
 
 def summing_device(devices: Iterable[torch.device]) -> torch.device:

@@ -13,7 +13,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from torchtune_gradnorm.core.ranks import has_float64, moved, summing_device
+from torchtune_gradnorm.core.ranks import has_float64, moved, sent, summing_device
 from torchtune_gradnorm.core.shards import blocks
 
 COUNT, SQUARES, ABS_SUM, ABS_MAX = range(4)
@@ -40,13 +40,13 @@ def kernel_element_size(tensor: Tensor) -> int | None:
 
 def local_sums(shards: Sequence[Tensor | None], *, detail: bool = False) -> Tensor:
     """A row of COUNT and SQUARES for each shard, with ABS_SUM and ABS_MAX if `detail`."""
-    return Tally(DETAIL if detail else PLAIN).read(shards).table()
+    return Tally.of(detail=detail).read(shards).table()
 
 
 class Tally:
     """A row for each shard read: COUNT, then the sum of |x|^order, or the maximum, for each order.
 
-    `read` launches the norms and nothing else, so that a hook can afford it for each gradient.
+    On a GPU `read` only launches the norms, so that a hook can afford it for each gradient.
     """
 
     def __init__(self, orders: tuple[float, ...] = PLAIN) -> None:
@@ -56,6 +56,10 @@ class Tally:
         self._counts: dict[int, int] = {}
         # For each device, the row of each piece, and for each order each piece's norm.
         self._norms: dict[torch.device, tuple[list[int], dict[float, list[Tensor]]]] = {}
+
+    @classmethod
+    def of(cls, *, detail: bool) -> "Tally":
+        return cls(DETAIL if detail else PLAIN)
 
     def read(self, shards: Sequence[Tensor | None]) -> "Tally":
         memory: list[int] = []
@@ -79,12 +83,14 @@ class Tally:
     @torch.no_grad()
     def _read_with_torch(self, shards: Mapping[int, Tensor]) -> None:
         """It serves any device, dtype and layout, through torch's multi-tensor norms."""
-        groups: dict[tuple[torch.device, torch.dtype], list[tuple[int, Tensor]]] = {}
+        groups: dict[tuple[torch.device, torch.dtype, bool], list[tuple[int, Tensor]]] = {}
         for row, shard in shards.items():
             self._counts[row] = shard.numel()
-            for piece in _pieces(shard):
-                groups.setdefault((piece.device, piece.dtype), []).append((row, piece))
-        for (device, _), group in groups.items():
+            for piece in _pieces(shard, self._orders):
+                # One strided piece would take its whole list off CUDA's multi-tensor kernel.
+                kind = piece.device, piece.dtype, piece.is_contiguous()
+                groups.setdefault(kind, []).append((row, piece))
+        for (device, *_), group in groups.items():
             rows, norms = self._norms.setdefault(device, ([], {o: [] for o in self._orders}))
             rows += [row for row, _ in group]
             pieces = [piece for _, piece in group]
@@ -102,7 +108,7 @@ class Tally:
             table[first : first + len(sums)] += sums
         table = moved(table, summing_device(self._norms))
         for rows, norms in self._norms.values():
-            index = moved(torch.tensor(rows, device="cpu"), table.device)
+            index = sent(rows, table.device, torch.long)
             for column, order in enumerate(self._orders, start=1):
                 values = moved(torch.stack(norms[order]), table.device).double()
                 if order == math.inf:
@@ -112,7 +118,7 @@ class Tally:
         return table
 
 
-def _pieces(shard: Tensor) -> list[Tensor]:
+def _pieces(shard: Tensor, orders: Sequence[float]) -> list[Tensor]:
     """Views whose norms torch can take in a wider dtype without a large copy."""
     if shard.is_sparse:
         shard = shard.coalesce().values()
@@ -120,8 +126,10 @@ def _pieces(shard: Tensor) -> list[Tensor]:
         return []
     if shard.is_complex():
         return [block.abs() for block in blocks(shard)]
-    # CUDA's multi-tensor kernel widens as it reads. Everything else converts the tensor first.
-    return [shard] if shard.is_cuda and shard.is_contiguous() else list(blocks(shard))
+    if shard.is_cuda and shard.is_contiguous() and all(order in DETAIL for order in orders):
+        # This kernel widens as it reads, but gives every piece the scratch that the largest needs.
+        return list(blocks(shard, 1 << 26))
+    return list(blocks(shard))
 
 
 def counted_once(totals: Tensor, sizes: Tensor) -> Tensor:

@@ -5,15 +5,21 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from torchtune_gradnorm.core.ranks import moved
+from torchtune_gradnorm.core.ranks import moved, sent
 from torchtune_gradnorm.core.rules import Rule
 from torchtune_gradnorm.core.shards import blocks
-from torchtune_gradnorm.core.sums import SQUARES, Tally, cpu_kernels, kernel_element_size
+from torchtune_gradnorm.core.sums import (
+    SQUARES,
+    Tally,
+    cpu_kernels,
+    kernel_element_size,
+    local_sums,
+)
 
-WEIGHT, MOMENT, UPDATE, LOST = range(1, 5)  # Columns, after COUNT.
+WEIGHT, MOMENT, UPDATE, LOST, COLUMNS = range(1, 6)  # After COUNT.
 
 # A GPU wants few launches, and temporaries must stay under 64 MiB. A stack is one more copy.
-_BLOCK_ELEMENTS, _STACK_ELEMENTS = 1 << 22, 1 << 20
+_BLOCK_BYTES, _STACK_ELEMENTS = 16 << 20, 1 << 20
 
 Operands = Sequence[Tensor]  # One shard's weights, means, and any variances.
 
@@ -29,6 +35,16 @@ def update_sums(rules: Sequence[Rule], home: torch.device) -> Tensor:
             counts = list(map(Tensor.numel, columns[0]))
             return kernels.adam_sums([counts, sizes[0], *addresses], factors)
     return _sums_with_torch([s for r in rules for s in zip(*r.operands, strict=True)], factors)
+
+
+def norm_sums(
+    weights: Sequence[Tensor], moments: Sequence[Tensor | None], home: torch.device
+) -> Tensor:
+    """Rows like those of `update_sums`, with UPDATE and LOST at zero."""
+    sums = torch.zeros(len(weights), COLUMNS, dtype=torch.float64, device=home)
+    sums[:, : WEIGHT + 1] = moved(local_sums(weights), home)
+    sums[:, MOMENT] = moved(local_sums(moments)[:, SQUARES], home)
+    return sums
 
 
 def _factors(rules: Sequence[Rule], home: torch.device) -> Tensor:
@@ -53,16 +69,14 @@ def _sums_with_torch(shards: Sequence[Operands], factors: Tensor) -> Tensor:
     """The CPU kernel's sums on any device, with one stack of temporaries at a time."""
     home, stacks = factors.device, list(_stacks(shards))
     rows = [row for stack in stacks for row, _ in stack]
-    index = moved(torch.tensor(rows, dtype=torch.long, device="cpu"), home)
+    index = sent(rows, home, torch.long)
     updates, lost = Tally(), [index[:0]]
     for stack, own_factors in zip(stacks, factors[index].split([*map(len, stacks)]), strict=True):
         columns = zip(*(operands for _, operands in stack), strict=True)
         stacked = [torch.stack(column) if len(stack) > 1 else column[0][None] for column in columns]
         lost.append(moved(_read_updates(updates, own_factors, *stacked), home))
 
-    sums = factors.new_zeros(len(shards), 5)
-    sums[:, : WEIGHT + 1] = moved(Tally().read([s[0] for s in shards]).table(), home)
-    sums[:, MOMENT] = moved(Tally().read([s[1] for s in shards]).table()[:, SQUARES], home)
+    sums = norm_sums([shard[0] for shard in shards], [shard[1] for shard in shards], home)
     sums[:, UPDATE].index_add_(0, index, moved(updates.table()[:, SQUARES], home))
     sums[:, LOST].index_add_(0, index, torch.cat(lost).double())
     return sums
@@ -72,7 +86,8 @@ def _stacks(shards: Sequence[Operands]) -> Iterator[list[tuple[int, Operands]]]:
     """Large shards in blocks, and small ones of one shape together, each with its row."""
     alike: dict[object, list[tuple[int, Operands]]] = {}
     for row, shard in enumerate(shards):
-        for block in zip(*(blocks(operand, _BLOCK_ELEMENTS) for operand in shard), strict=True):
+        most = _BLOCK_BYTES // max(shard[0].element_size(), 4)  # Temporaries are fp32 or wider.
+        for block in zip(*(blocks(operand, most) for operand in shard), strict=True):
             if block[0].numel():
                 kind = block[0].shape, block[0].device, *(operand.dtype for operand in block)
                 alike.setdefault(kind, []).append((row, block))

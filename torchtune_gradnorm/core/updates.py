@@ -9,11 +9,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from torchtune_gradnorm.core.layout import Layout
-from torchtune_gradnorm.core.ranks import Ranks, moved, summing_device
+from torchtune_gradnorm.core.ranks import Ranks, sent, summing_device
 from torchtune_gradnorm.core.rules import Group, Rule, has_rule, moment_key, rule_for
 from torchtune_gradnorm.core.shards import local_values
-from torchtune_gradnorm.core.sums import SQUARES, counted_once, local_sums
-from torchtune_gradnorm.core.update_sums import LOST, MOMENT, WEIGHT, update_sums
+from torchtune_gradnorm.core.sums import counted_once
+from torchtune_gradnorm.core.update_sums import COLUMNS, LOST, WEIGHT, norm_sums, update_sums
 
 logger = logging.getLogger(__name__)
 
@@ -86,12 +86,10 @@ def _local_sums(
                 )
 
     home = summing_device({parameter.device for parameter in parameters})
-    sums = torch.zeros(len(parameters), 5, dtype=torch.float64, device=home)
+    sums = torch.zeros(len(parameters), COLUMNS, dtype=torch.float64, device=home)
     if rules:
-        sums[moved(torch.tensor(rule_rows, device="cpu"), home)] = update_sums(rules, home)
+        sums[sent(rule_rows, home, torch.long)] = update_sums(rules, home)
     if plain:
-        rows = moved(torch.tensor(list(plain), device="cpu"), home)
         weights, moments = zip(*plain.values(), strict=True)
-        sums[rows, : WEIGHT + 1] = moved(local_sums(weights), home)
-        sums[rows, MOMENT] = moved(local_sums(moments)[:, SQUARES], home)
+        sums[sent(list(plain), home, torch.long)] = norm_sums(weights, moments, home)
     return sums

@@ -79,7 +79,6 @@ class _GradCallback(TrainerCallback):
         self._trainer, self._keywords = trainer, keywords
         self._outcome: Outcome | None = None
         self._is_published = True
-        self._in_step = False
         self._source: PlainGradients | ZeroGradients | None = None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -101,9 +100,8 @@ class _GradCallback(TrainerCallback):
             [names[p] for p in parameters], self._source.sizes, options.grad_stats_by
         )
         self._inspector, self._updates = Inspector(options, ranks), UpdateMetrics(ranks)
-        self._probe = GroupProbe(
-            trainer.model, lambda: self._in_step and self._inspector.wants_groups
-        )
+        self._probe = GroupProbe(trainer.model, self._inspector)
+        self._probe.paused = True  # Outside `training_step`.
         if options.log_noise_scale:
             self._probe.watch(parameters)
         facts = dataclasses.asdict(options) | {"clip_grad_norm": args.max_grad_norm or None}
@@ -116,11 +114,11 @@ class _GradCallback(TrainerCallback):
     def training_step(
         self, original: Callable[..., Any], model: Any, inputs: Any, num_items_in_batch: Any = None
     ) -> Any:
-        self._in_step = True
+        self._probe.paused = False
         if self._inspector.wants_groups:
             self._count(inputs, is_token_weighted=num_items_in_batch is not None)
         loss = original(model, inputs, num_items_in_batch)
-        self._in_step = False
+        self._probe.paused = True
         if isinstance(self._source, PlainGradients) and self._trainer.accelerator.sync_gradients:
             self._source.enforce(self._inspect())  # They are now reduced, and not yet clipped.
         return loss
@@ -194,12 +192,30 @@ class _GradCallback(TrainerCallback):
         if (outcome := self._outcome) and "loss" in logs:
             logs.update(outcome.metrics)
             theirs = {"loss": logs["loss"], "lr": logs.get("learning_rate")}
-            outcome.metrics = {k: v for k, v in theirs.items() if v is not None} | outcome.metrics
-            self._publish()
+            self._store({key: value for key, value in theirs.items() if value is not None})
         elif outcome and "eval_loss" in logs:
-            metrics = {"eval_loss": logs["eval_loss"]}
-            self._journal.publish(Outcome(step=outcome.step, metrics=metrics, should_log=True))
+            self._store_apart({"eval_loss": logs["eval_loss"]})
         return original(logs, *args, **rest)
+
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        if self._outcome:
+            self._store({})  # A run may be shorter than `logging_steps`.
+
+    def _store(self, theirs: dict[str, float]) -> None:
+        """The Trainer's metrics with the latest step's, unless those are stored already."""
+        assert self._outcome
+        outcome, was_due = self._outcome, self._outcome.should_log
+        outcome.should_log = True
+        self._inspector.restart_largest()
+        if self._is_published:
+            self._store_apart(theirs if was_due else theirs | outcome.metrics)
+        else:
+            outcome.metrics = theirs | outcome.metrics
+            self._publish()
+
+    def _store_apart(self, metrics: dict[str, float]) -> None:
+        step = self._inspector.steps
+        self._journal.publish(Outcome(step=step, metrics=metrics, should_log=bool(metrics)))
 
     def _publish(self) -> None:
         if self._outcome and not self._is_published:

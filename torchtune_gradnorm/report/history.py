@@ -57,7 +57,7 @@ class History:
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise RecordsError(f"{file} has a damaged record ({error!r}): restore it.") from error
         if not (run.last_step or run.incidents):
-            raise RecordsError(f"{file} has no logged step yet: try again when the run has one.")
+            raise RecordsError(f"{file} has no logged step: wait for one, or log more often.")
         return run
 
     def _add(self, kind: str, step: int, body: dict[str, Any]) -> None:

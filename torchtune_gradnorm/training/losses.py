@@ -14,8 +14,8 @@ from torchtune_gradnorm.training.batch import Batch
 from torchtune_gradnorm.training.logits import Logits, all_logits, logits_at
 from torchtune_gradnorm.training.run import Run
 
-# Each chunk reads the whole output weight and makes a gradient of that size. So a chunk may hold as
-# many targets as the config's would hold positions, and at least this many.
+# Each chunk reads the whole output weight and makes a gradient of that size. So a chunk takes as
+# many targets as the config's would take positions, or up to this many if that is more.
 _LEAST_CHUNK_LIMIT = 256
 
 

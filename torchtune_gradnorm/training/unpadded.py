@@ -19,10 +19,11 @@ from torchtune.modules import (
 from torchtune_gradnorm.training.batch import Batch
 
 _LEAST_PADDING = 0.1  # Below this share, moving the tokens costs about what it saves.
+_KNOWN_PACKAGES = ("torch.", "torchtune.", "torchao.")
 
 
 @dataclass(frozen=True)
-class _Layout:
+class _Padding:
     places: Tensor  # Of each token, in the flattened batch.
     rows: int
     length: int
@@ -43,23 +44,32 @@ class _Attention:
     kernel: Callable[..., Tensor]
 
     def __call__(self, *qkv: Tensor, mask: Any, dropout_p: float, is_causal: bool) -> Tensor:
-        if not isinstance(mask, _Layout):
+        if not isinstance(mask, _Padding):
             return self.kernel(*qkv, mask, dropout_p, is_causal)
         return mask.unpadded(self.kernel(*map(mask.padded, qkv), None, dropout_p, True))
 
 
 def allow_unpadded(model: Any) -> None:
     """Prepare a plain causal decoder for `unpadded_inputs`. Other models stay as they are."""
-    if type(model) is TransformerDecoder and all(
-        type(layer) is TransformerSelfAttentionLayer
-        and type(layer.mlp) is FeedForward
-        and type(layer.attn) is MultiHeadAttention
-        and layer.attn.is_causal
-        for layer in model.layers
-    ):
+    if _mixes_positions_in_attention_alone(model):
         for layer in model.layers:
             layer.attn._attention_call = _Attention(layer.attn._attention_call)
         model.takes_unpadded = True
+
+
+def _mixes_positions_in_attention_alone(model: Any) -> bool:
+    return (
+        type(model) is TransformerDecoder
+        and all(type(part).__module__.startswith(_KNOWN_PACKAGES) for part in model.modules())
+        and isinstance(model.tok_embeddings, nn.Embedding)
+        and all(
+            type(layer) is TransformerSelfAttentionLayer
+            and type(layer.mlp) is FeedForward
+            and type(layer.attn) is MultiHeadAttention
+            and layer.attn.is_causal
+            for layer in model.layers
+        )
+    )
 
 
 def unpadded_inputs(model: nn.Module, batch: Batch) -> dict[str, Any] | None:
@@ -78,5 +88,5 @@ def unpadded_inputs(model: nn.Module, batch: Batch) -> dict[str, Any] | None:
     return {
         "tokens": batch.inputs["tokens"].flatten()[live, None],
         "input_pos": (live % length)[:, None],
-        "mask": _Layout(live, rows, length),
+        "mask": _Padding(live, rows, length),
     }
