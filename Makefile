@@ -10,7 +10,7 @@ export PATH := $(BIN):$(PATH)
 .PHONY: demo test lint test-torches
 
 demo: $(VENV)/.installed
-	$(BIN)/tune run --nproc_per_node 2 full_finetune_distributed --config gradnorm/demo
+	OMP_NUM_THREADS=1 $(BIN)/tune run --nproc_per_node 2 full_finetune_distributed --config gradnorm/demo
 	$(BIN)/gradnorm report outputs/demo
 
 test: $(VENV)/.installed-dev

@@ -230,3 +230,16 @@ def test_a_kill_at_a_random_moment_loses_nothing(tmp_path, seed):
         process.kill()
         process.join()
     _assert_resumes(tmp_path, whole, saved_weights(tmp_path / "whole", 24), ranks=2, **changes)
+
+
+@pytest.mark.parametrize("schedule", [COSINE, None])
+def test_a_resumed_run_takes_a_changed_learning_rate_and_says_so(tmp_path, schedule):
+    common = TWO_EPOCHS | {"lr_scheduler": schedule}
+    whole = train(tmp_path, **common)
+    assert "warning" not in whole.stderr
+    resumed = train(tmp_path, overrides=["optimizer.lr=1e-4"], **common | RESUME)
+    assert "Using the config's optimizer.lr=0.0001, not the checkpoint's 0.001." in resumed.stderr
+    assert resumed.stderr.count("Using the config's") == 1
+    assert f"will save over the earlier weights in {tmp_path / 'epoch_1'}" in resumed.stderr
+    rates = [[step["lr"] for step in run.metrics[6:]] for run in (whole, resumed)]
+    assert rates[1] == pytest.approx([rate / 10 for rate in rates[0]])

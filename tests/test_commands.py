@@ -107,6 +107,21 @@ def test_a_stock_recipe_says_which_of_our_keys_it_ignores():
     assert "ignores clip_grad_norm" in warning
 
 
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["full_finetune"], "use full_finetune_distributed or full_finetune_single_device"),
+        (["./absent.py"], "absent.py: no such recipe or file"),
+        (["full_finetune_distributed", "--nproc_per_node", "2"], "before the recipe's name"),
+        (["full_finetune_distributed", "nproc_per_node=2"], "before the recipe's name"),
+        (["full_finetune_single_device", "clip_grad_norm=0"], "use a positive number"),
+    ],
+)
+def test_slips_in_the_command_end_on_one_line(arguments, words):
+    [(line, _)] = launch(0, tune, ["run", *arguments, "--config=gradnorm/demo"])
+    assert words in line
+
+
 def python_blocks(page):
     return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
 

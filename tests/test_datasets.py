@@ -45,6 +45,8 @@ def test_files_as_people_save_them(tmp_path, content):
 def test_conversations_and_named_columns(tmp_path):
     messages = [{"role": "User", "content": "a"}, {"role": "assistant", "content": "b"}]
     assert texts(tmp_path, json.dumps({"messages": messages})) == ["a\nb\n"]
+    dolly = '{"instruction": "a", "context": "%s", "response": "b"}\n'
+    assert texts(tmp_path, dolly % "c" + dolly % "") == ["a\n\nc\nb\n", "a\nb\n"]
     assert texts(tmp_path, '{"Q": "a", "A": "b"}', column_map={"input": "Q", "output": "A"}) == [
         "a\nb\n"
     ]

@@ -475,6 +475,15 @@ def test_a_scaler_is_refused_where_it_cannot_check_the_step():
         vector(scaler=torch.amp.GradScaler("cpu"), optimizer_in_bwd=True)
 
 
+def test_an_optimizer_of_another_model_and_a_bare_loss_are_refused():
+    model, other = nn.Linear(2, 1), nn.Linear(2, 1)
+    (loss := model(torch.ones(2)).sum()).backward()
+    with pytest.raises(SettingError, match="none of the model's parameters"):
+        GradMonitor(model, SGD(other.parameters())).step()
+    with pytest.raises(TypeError, match=r"Give loss as Mean\("):
+        GradMonitor(model, SGD(model.parameters())).step({"loss": loss})
+
+
 def test_a_discarded_monitor_takes_its_hooks_along():
     model = nn.Linear(2, 1)
     optimizer = SGD(model.parameters())

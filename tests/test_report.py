@@ -91,6 +91,16 @@ def test_page_in_a_browser_with_no_network(tmp_path, report):
         assert any("<i>other" in name for name in page.locator(".legendtext").all_text_contents())
 
 
+def test_the_last_known_noise_scale_is_given_with_its_step(tmp_path, report):
+    faint = {"noise_scale/rel_error": 0.1, "samples_per_step": 4}
+    write(tmp_path, [faint | {"noise_scale/samples": 80}] * 9 + [faint] * 3)
+    printed = report(tmp_path)
+    assert "Up to step 9, the batch is below the noise scale" in printed
+    assert "can no longer be told from zero" in printed
+    write(tmp_path / "faint", [faint] * 3)
+    assert "no noise scale yet" in report(tmp_path / "faint")
+
+
 def test_clipping_advice(tmp_path, report):
     write(tmp_path, [{"grad_norm": 1.0 + step % 100} for step in range(1000)], clip_grad_norm=75)
     printed = report(tmp_path)
@@ -109,7 +119,7 @@ def test_a_short_run_gets_no_advice_and_the_flags_that_would_give_some(tmp_path,
 
 @pytest.mark.parametrize(
     ("scale", "words"),
-    [(80, "is below"), (2, "is above"), (9, "cannot be told apart"), (None, "no noise scale yet")],
+    [(80, "is below"), (2, "is above"), (9, "cannot be told apart")],
 )
 def test_batch_size_advice(tmp_path, report, scale, words):
     noise = {"noise_scale/rel_error": 0.1, "samples_per_step": 8}

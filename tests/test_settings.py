@@ -4,16 +4,18 @@ from dataclasses import fields
 from pathlib import Path
 
 import pytest
+import torch
 import torchtune
 from omegaconf import OmegaConf
 from torchtune._recipe_registry import get_all_recipes
 
 from torchtune_gradnorm import SettingError
 from torchtune_gradnorm.core.options import OPTION_KEYS
-from torchtune_gradnorm.training.settings import COMPONENT_KEYS, Settings
+from torchtune_gradnorm.training.settings import COMPONENT_KEYS, KNOWN_KEYS, Settings
+from torchtune_gradnorm.training.spelling import unused_keys
 from torchtune_gradnorm.tune_cli import RECIPES
 
-from runs import LORA, ROOT, TP_PLAN, attempt, data, write_config
+from runs import LORA, ROOT, TP_PLAN, assert_agree, attempt, data, stored, train, write_config
 
 STOCK = Path(torchtune.__file__).parent.parent / "recipes"
 
@@ -87,13 +89,16 @@ def test_every_stock_config_passes_and_every_key_that_stock_reads_is_read():
     configs = [c for r in get_all_recipes() if r.name in RECIPES for c in r.configs]
     configs = [config for config in configs if not config.name.startswith("gradnorm/")]
     assert len(configs) == 136
+    unused = set()
     for config in configs:
         cfg = OmegaConf.load(STOCK / "configs" / config.file_path)
         parsed = Settings.from_config(cfg)
         parsed.refuse_unfit("cuda", 8)
+        unused.update(unused_keys(cfg, KNOWN_KEYS, ""))
         for key in fields(Settings)[2:]:
             if cfg.get(key.name) is not None:
                 assert getattr(parsed, key.name) == cfg[key.name]
+    assert unused == {"fsdp"}  # Stock does not read it either.
 
     stock_source = "".join((STOCK / f"{name}.py").read_text() for name in RECIPES)
     read_by_stock = set(re.findall(r'\bcfg\.(?:get\(\s*")?(\w+)', stock_source)) - {"get"}
@@ -104,6 +109,7 @@ def test_every_stock_config_passes_and_every_key_that_stock_reads_is_read():
     assert read_by_stock - used - set(OPTION_KEYS) == set()
 
 
+ADAMW = {"_component_": "torch.optim.AdamW"}
 NO_MODEL = {"checkpointer": {"_component_": "pytest.fail"}}
 
 
@@ -119,6 +125,10 @@ NO_MODEL = {"checkpointer": {"_component_": "pytest.fail"}}
         ({"fsdp_cpu_offload": True}, ["CUDA", "fsdp_cpu_offload=False"]),
         ({"enable_activation_offloading": True, "enable_activation_checkpointing": True}, ["CUDA"]),
         ({"device": "cuda:99"}, ["device='cuda:99'", "device=cpu"]),
+        ({"optimizer": ADAMW | {"LR": 1}}, ["optimizer.LR=1", "use lr."]),
+        ({"optimizer": ADAMW | {"learning_rate": 1}}, ["optimizer.learning_rate=1", "lr, betas"]),
+        ({"metric_logger": {"_component_": "tensorboard"}}, ["metric_logger=", "dotted path"]),
+        ({"dataset_val": {"size": 3}}, ["dataset_val._component_="]),
         ({"dtype": "fp16"}, ["dtype='fp16'", "bf16"]),
         ({"tensor_parallel_dim": 2, "tensor_parallel_plan": TP_PLAN}, ["number of ranks"]),
         ({"tensor_parallel_dim": 2, "model": LORA}, ["LoRA"]),
@@ -133,6 +143,47 @@ def test_refusals_are_one_line_and_come_before_the_model(tmp_path, changes, word
     line = attempt(tmp_path, **NO_MODEL | changes).exit
     assert "\n" not in line
     assert all(word in line for word in words), line
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without CUDA")
+def test_a_missing_gpu_is_not_replaced_by_the_cpu(tmp_path):
+    assert "device='cuda': this machine has no" in attempt(tmp_path, device="cuda").exit
+
+
+@pytest.mark.parametrize(
+    ("recipe", "changes", "words"),
+    [
+        ("full_finetune", {"optimizer": ADAMW | {"lr": -1}}, "optimizer: Invalid learning rate"),
+        ("full_finetune", {"optimizer": ADAMW | {"betas": "0.9,0.95"}}, "a list goes in brackets"),
+        ("full_finetune", {"model": LORA}, "use a LoRA recipe"),
+        ("lora_finetune", {"model": LORA | {"lora_attn_modules": ["q_proj", "o_proj"]}}, "output_"),
+        ("lora_finetune", {"model": LORA | {"lora_attn_modules": "q_proj,v_proj"}}, "brackets"),
+    ],
+)
+def test_a_wrong_section_is_refused_before_the_first_step(tmp_path, recipe, changes, words):
+    run = attempt(tmp_path, recipe, **changes)
+    assert words in run.exit
+    assert "\n" not in run.exit
+    assert run.steps == []
+
+
+def test_keys_that_nothing_uses_are_named(tmp_path):
+    slips = ["lr=1", "Epochs=2", "optimzer.lr=1", "notes=x", "root.size=12"]
+    run = train(tmp_path, overrides=[*slips, "dataset.size=${root.size}"])
+    [warning] = [line for line in run.stderr.splitlines() if line.startswith("warning")]
+    assert warning == (
+        "warning: this recipe does not use lr (did you mean optimizer.lr?), "
+        "Epochs (did you mean epochs?), optimzer (did you mean optimizer?), notes."
+    )
+    assert unused_keys(OmegaConf.create({"a": 1, "b": 1}), [], 'cfg.a + cfg.get("b")') == []
+
+
+def test_quoted_numbers_and_a_home_folder(tmp_path):
+    clean = train(tmp_path, optimizer=ADAMW | {"lr": 0.01, "betas": [0.8, 0.9]})
+    quoted = ADAMW | {"lr": "1e-2", "betas": ["0.8", ".9"]}
+    train(tmp_path, environment={"HOME": str(tmp_path)}, output_dir="~/out", optimizer=quoted)
+    assert_agree(stored(tmp_path / "out").metrics, clean.metrics, rel=0)
+    assert (tmp_path / "out/epoch_0").is_dir()
 
 
 def test_config_as_windows_saves_it(tmp_path):

@@ -104,6 +104,9 @@ def _turns(row: Any, column_map: Mapping[str, str]) -> Turns:
         turns = [(str(role).strip().lower(), content) for role, content in pairs]
     else:
         prompt = _column(fields, "input", _PROMPT_KEYS, column_map)
+        context = None if "input" in column_map else fields.get("context")
+        if context and isinstance(context, str) and isinstance(prompt, str):  # Dolly's format.
+            prompt = f"{prompt}\n\n{context}"
         turns = [
             ("user", prompt),
             ("assistant", _column(fields, "output", _ANSWER_KEYS, column_map)),
@@ -124,7 +127,7 @@ def _column(
         return f"{fields['instruction']}\n\n{fields['input']}".rstrip()
     if len(found) != 1:
         raise ValueError(
-            f"it has the keys {list(fields)}, and needs exactly one of {list(names)}; "
-            f"name it with dataset.column_map.{side}=KEY."
+            f"it has values for {list(fields)}, and needs exactly one of {list(names)}; "
+            f"fill it in, or name it with dataset.column_map.{side}=KEY."
         )
     return fields[found[0]]

@@ -17,4 +17,9 @@ class RecordsError(GradnormError):
     """Stored records or state that cannot be read."""
 
 
+def one_line(error: Exception) -> str:
+    """Another library's message, fit to stand in one of ours."""
+    return " ".join(str(error).split())
+
+
 ONE_LINE_ERRORS = {error.__name__ for error in GradnormError.__subclasses__()}

@@ -18,7 +18,7 @@ _EXTENSIONS = {"torchtune._recipe_registry": "add_recipes", "torchtune._cli.run"
 class _Finder:
     @staticmethod
     def find_spec(name: str, path: "Any" = None, _target: "Any" = None) -> "ModuleSpec | None":
-        if name == "torchtune" and _is_on():
+        if name == "torchao" and _is_on():
             _quiet_torchao()
         if name not in _EXTENSIONS or not _is_on():
             return None

@@ -82,6 +82,7 @@ def read_records(path: Path) -> Iterator[dict[str, Any]]:
             except ValueError:
                 if not line.endswith(b"\n"):
                     return  # The run is writing this line, or was killed while it did.
-                raise RecordsError(f"{path}, line {number}, is not JSON: delete it.") from None
+                fix = "remove that line" if number > 1 else "give the output_dir of a run"
+                raise RecordsError(f"{path}, line {number}, is not JSON: {fix}.") from None
             check_format(record if isinstance(record, dict) else {}, f"{path}, line {number},")
             yield record

@@ -1,7 +1,10 @@
 """What `import_hook` adds to torchtune's `tune` command."""
 
 import argparse
+import difflib
+import re
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -52,6 +55,15 @@ def extend_run(run: ModuleType) -> None:
         from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
         stock = get_recipe(self, args.recipe)
+        args.recipe_args = [
+            part
+            for argument in args.recipe_args
+            for part in (argument.split("=", 1) if argument.startswith("--config=") else [argument])
+        ]
+        if not stock:
+            _refuse_missing_recipe(args.recipe)
+        if any(re.match(r"-*nproc[-_]per[-_]node\b", argument) for argument in args.recipe_args):
+            sys.exit(f"error: put --nproc_per_node N before the recipe's name, {args.recipe}.")
         if stock and stock.name not in RECIPES and "--config" in args.recipe_args[:-1]:
             name = args.recipe_args[args.recipe_args.index("--config") + 1]
             config = self._get_config(name, stock)
@@ -69,6 +81,17 @@ def extend_run(run: ModuleType) -> None:
             raise
 
     run.Run._get_recipe, run.Run._run_cmd = get_recipe_or_file, run_and_explain
+
+
+def _refuse_missing_recipe(name: str) -> None:
+    """Any name that is not a stock one must be a file or a module."""
+    top = re.split(r"[./]", name)[0]
+    is_module = top and (Path(f"{top}.py").is_file() or Path(top).is_dir() or find_spec(top))
+    if is_module or Path(name).is_file():
+        return
+    meant = " or ".join(difflib.get_close_matches(name.lower(), RECIPES, n=2))
+    fix = f"use {meant}" if meant else "see `tune ls`"
+    sys.exit(f"error: {name}: no such recipe or file; {fix}.")
 
 
 def _warn_of_ignored_keys(recipe: Path, config: Path | str, args: argparse.Namespace) -> None:

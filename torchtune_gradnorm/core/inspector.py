@@ -98,7 +98,10 @@ class Inspector:
         )
         scale = outcome.metrics.pop(_LOSS_SCALE, 1.0)
         if "loss" in means and "loss" not in outcome.metrics:
-            outcome.notice = f"Step {self.steps} has no targets. The step was skipped."
+            outcome.notice = (
+                f"Step {self.steps} has no targets. The step was skipped. "
+                "Its answers are empty, or max_seq_len cuts them off."
+            )
             self._skip(outcome, "no targets to learn from: check the dataset and max_seq_len")
         elif sums is not None:
             self._judge(outcome, layout, totals, scale)

@@ -18,7 +18,7 @@ class Journal:
 
     def __init__(self, ranks: Ranks, output_dir: Path | None, settings: Mapping[str, Any]) -> None:
         self._ranks = ranks
-        self._output_dir, self._settings = output_dir, settings
+        self._output_dir, self._settings = output_dir and output_dir.expanduser(), settings
         self._writer: RecordWriter | None = None
         self.run_id = ranks.from_first(new_run_id()) if output_dir else None
 

@@ -26,8 +26,17 @@ def _widened(values: Tensor) -> Tensor:
     return values.to(torch.promote_types(values.dtype, torch.float32))
 
 
-def add_into(sums: dict[str, Mean], means: Mapping[str, Mean]) -> None:
+def _checked(means: Mapping[str, Mean]) -> Mapping[str, Mean]:
     for name, mean in means.items():
+        if not isinstance(mean, tuple):
+            raise TypeError(
+                f"Give {name} as Mean(total, weight) or Mean.of(values), to be averaged."
+            )
+    return means
+
+
+def add_into(sums: dict[str, Mean], means: Mapping[str, Mean]) -> None:
+    for name, mean in _checked(means).items():
         total, weight = (_widened(n.detach()) if isinstance(n, Tensor) else n for n in mean)
         before = sums.get(name, Mean(0.0, 0.0))
         sums[name] = Mean(before.total + total, before.weight + weight)
@@ -35,7 +44,7 @@ def add_into(sums: dict[str, Mean], means: Mapping[str, Mean]) -> None:
 
 def packed(means: Mapping[str, Mean], ranks: Ranks) -> Tensor:
     """Totals and weights by turns, sorted by name so that all ranks agree on the order."""
-    numbers = [number for name in sorted(means) for number in means[name]]
+    numbers = [number for name in sorted(_checked(means)) for number in means[name]]
     plain = [0.0 if isinstance(number, Tensor) else number for number in numbers]
     vector = sent(plain, ranks.device)
     for slot, number in enumerate(numbers):

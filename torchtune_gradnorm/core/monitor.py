@@ -24,6 +24,7 @@ from torchtune_gradnorm.core.ranks import Ranks, sent
 from torchtune_gradnorm.core.shards import local_values, scale_
 from torchtune_gradnorm.core.sums import local_sums
 from torchtune_gradnorm.core.updates import UpdateMetrics
+from torchtune_gradnorm.errors import SettingError
 from torchtune_gradnorm.parsing import refusal
 
 
@@ -129,6 +130,11 @@ class GradMonitor:
     def apply(self, means: Mapping[str, Mean] | None = None) -> Outcome:
         """`step()` without the logging, and with its error returned instead of raised."""
         self._follow_parameters()
+        if self._is_of_another_model and all(p.grad is None for p in self._parameters):
+            raise SettingError(
+                "The optimizer holds none of the model's parameters, and has no gradients: "
+                "make it after the model is wrapped or sharded."
+            )
         loss_scale: Tensor | float = 1.0
         if self._scaler:
             for optimizer in self._optimizers:
@@ -172,6 +178,7 @@ class GradMonitor:
             return
         self._identities: list[int] = identities
         names = parameter_names(self._model)
+        self._is_of_another_model: bool = not (self._in_backward or names.keys() & parameters)
         for parameter in parameters:
             names.setdefault(parameter, f"outside_model.{len(names)}")
         trained = set(parameters)

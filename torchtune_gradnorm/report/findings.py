@@ -69,14 +69,15 @@ def _batch_size(run: History) -> Finding:
     steps, table = run.table(["noise_scale/samples", "noise_scale/rel_error", "samples_per_step"])
     if not len(steps):
         return _unmeasured(topic, "log_noise_scale")
-    scale, error, batch = table[-1]
-    if np.isnan(scale):
+    known = np.flatnonzero(~np.isnan(table[:, 0]))
+    if not len(known):
         return Finding(
             topic,
             "There is no noise scale yet.",
             f"After {_count(len(steps), 'measured step')}, the mean gradient cannot be told from "
             "zero. More steps, or a larger batch, would show it.",
         )
+    scale, error, _ = table[known[-1]]
     low, high = error_band(scale, error)
     batch = np.nanmedian(table[:, 2])
     if batch < low:
@@ -87,12 +88,14 @@ def _batch_size(run: History) -> Finding:
         claim += "should reach the same loss on less data."
     else:
         claim = "The batch cannot be told apart from the noise scale."
-    return Finding(
-        topic,
-        claim,
-        f"A step has {batch:,.0f} samples. At step {steps[-1]:,} the noise scale is "
-        f"{_rounded(scale)} samples, and within two errors {_rounded(low)} to {_rounded(high)}.",
+    evidence = (
+        f"A step has {batch:,.0f} samples. At step {steps[known[-1]]:,} the noise scale is "
+        f"{_rounded(scale)} samples, and within two errors {_rounded(low)} to {_rounded(high)}."
     )
+    if known[-1] < len(steps) - 1:
+        claim = f"Up to step {steps[known[-1]]:,}, {claim[0].lower()}{claim[1:]}"
+        evidence += " It may be larger now: the mean gradient can no longer be told from zero."
+    return Finding(topic, claim, evidence)
 
 
 def error_band(scale: Any, rel_error: Any) -> tuple[Any, Any]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import get_args
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +22,11 @@ def load_lora_model(
     if run.saved and not saved:
         fix = "the checkpoint has no adapter_model.pt, so it is not a LoRA run's; start without it."
         raise refusal("resume_from_checkpoint", True, fix)
+
+    modules, choices = run.cfg.model.get("lora_attn_modules", []), get_args(peft.LORA_ATTN_MODULES)
+    if not set(modules) <= set(choices):  # torchtune would pass over them, and fail when saving.
+        fix = f"give a list in brackets, from [{','.join(choices)}]."
+        raise refusal("model.lora_attn_modules", modules, fix)
 
     def add_adapters(model: nn.Module) -> None:
         if prepare:

@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 from torchtune import training
 
-from torchtune_gradnorm.errors import SettingError
 from torchtune_gradnorm.parsing import refusal
 from torchtune_gradnorm.training import components
 from torchtune_gradnorm.training.checkpoint_folder import OUR_STATE, SHARDS
@@ -23,12 +22,7 @@ def open_checkpointer(run: Run, key: str, section: Any) -> Any:
     if source and Path(source).resolve() in written:
         fix = "this run would save over these weights; choose another output_dir."
         raise refusal(f"{key}.checkpoint_dir", source, fix)
-    try:
-        return components.build(key, section)
-    except SettingError:
-        raise
-    except ValueError as error:  # How torchtune reports a missing file or folder.
-        raise SettingError(f"{key}: {error} Correct the path, or run `tune download`.") from error
+    return components.build(key, section)
 
 
 class Checkpoints:
@@ -55,6 +49,12 @@ class Checkpoints:
                 changes["checkpoint_files"] = list(map(str, files))
         resolved: Any = OmegaConf.to_container(section, resolve=True)
         self._checkpointer = open_checkpointer(run, "checkpointer", DictConfig(resolved | changes))
+        written = map(run.folder.epoch, range(run.first_epoch, run.settings.epochs))
+        if taken := next((folder for folder in written if folder.exists()), None):
+            run.say(
+                f"warning: this run will save over the earlier weights in {taken}. "
+                "To keep them, stop it and choose another output_dir."
+            )
 
     def _files(self, key: str, named: list[str], epoch: Path, pattern: str) -> list[Path]:
         """The `named` files if they are in the output folder, or else those saved for `epoch`."""

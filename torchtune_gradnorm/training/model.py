@@ -11,7 +11,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
 )
 from torch.distributed.tensor.parallel import parallelize_module
 from torchtune import training
-from torchtune.modules import TiedLinear, TransformerSelfAttentionLayer, common_utils
+from torchtune.modules import TiedLinear, TransformerSelfAttentionLayer, common_utils, peft
 
 from torchtune_gradnorm.core.layout import parameter_names
 from torchtune_gradnorm.parsing import refusal
@@ -45,6 +45,11 @@ def load_model(
         model = run.build(key)
         if prepare:
             prepare(model)
+    if peft.get_adapter_params(model) and not peft.get_adapter_state_dict(
+        weights[training.MODEL_KEY]
+    ):
+        fix = "it has adapters and the checkpoint has none; use a LoRA recipe, or a plain model."
+        raise refusal(key, run.cfg[key]._component_, fix)
     if settings.compile:
         training.compile_model(model, verbose=False)
     if world.tp_size > 1:

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Iterable
 from typing import Any, cast
 
+import numpy as np
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
@@ -100,6 +101,7 @@ class Optimizers:
         # How the step is run is the config's choice, since the device may have changed.
         chosen = ("params", "fused", "foreach", "capturable")
         settings = {k: v for k, v in parts[0][0]["param_groups"][0].items() if k not in chosen}
+        self._leave_out_what_the_config_changed(settings)
         for optimizer in self.all:
             own = {
                 index: {
@@ -111,6 +113,22 @@ class Optimizers:
             }
             groups = [group | settings for group in optimizer.state_dict()["param_groups"]]
             optimizer.load_state_dict({"state": own, "param_groups": groups})
+
+    def _leave_out_what_the_config_changed(self, saved: dict[str, Any]) -> None:
+        """A lower learning rate is the usual way on from a run that diverged."""
+        before, now = (
+            saved | {"lr": saved.get("initial_lr", saved["lr"])},
+            next(iter(self._groups())),
+        )
+        for key in ("lr", "betas", "eps", "weight_decay", "momentum"):
+            if key in before and key in now and not _same(before[key], now[key]):
+                self._run.say(
+                    f"Using the config's optimizer.{key}={now[key]}, "
+                    f"not the checkpoint's {before[key]}."
+                )
+                del saved[key]
+                if key == "lr":
+                    saved.pop("initial_lr", None)
 
     def _scattered(self, parameter: Any, value: Any) -> Any:
         world = self._run.world
@@ -130,6 +148,11 @@ class Optimizers:
 
 def _parameters(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _same(first: Any, second: Any) -> bool:
+    """torchao keeps its rate as a float32 tensor, and a config gives lists for tuples."""
+    return first == second or np.array_equal(np.float32(first), np.float32(second))
 
 
 def _set_lr(group: dict[str, Any], lr: float) -> None:

@@ -40,7 +40,8 @@ class Run:
     def __init__(self, cfg: DictConfig, name: str) -> None:
         self.cfg, self.settings = cfg, Settings.from_config(cfg)
         self.world = World(self.settings)
-        self.say(f"Running torchtune-gradnorm {version('torchtune-gradnorm')}'s {name} recipe.")
+        whose = f"torchtune-gradnorm {version('torchtune-gradnorm')}'s"
+        self.say(f"Running {whose} {name} recipe on {self.world.size} x {self.world.device.type}.")
         components.refuse_unknown(cfg)
         logging.getLogger("torchtune.utils._logging").setLevel(logging.WARNING)
 

@@ -9,9 +9,10 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from torchtune_gradnorm.core.in_backward import IN_BACKWARD_FIX
-from torchtune_gradnorm.core.options import OPTION_KEYS, Options, near_miss
+from torchtune_gradnorm.core.options import OPTION_KEYS, Options
 from torchtune_gradnorm.errors import SettingError
 from torchtune_gradnorm.parsing import choice, flag, fraction, is_unset, refusal, whole_number
+from torchtune_gradnorm.training.spelling import refuse_near_misses
 
 _VALIDATION_KEYS = ("dataset_val", "batch_size_val", "run_val_every_n_steps")
 OUR_KEYS = (*(key for key in OPTION_KEYS if key != "log_every_n_steps"), *_VALIDATION_KEYS)
@@ -76,7 +77,7 @@ class Settings:
     def from_config(cls, cfg: DictConfig) -> "Settings":
         if missing := min(OmegaConf.missing_keys(cfg), default=None):
             raise SettingError(f"{missing} has no value: add {missing}=... to the command.")
-        _refuse_near_misses(cfg)
+        refuse_near_misses(cfg, KNOWN_KEYS, OUR_KEYS)
         values = {}
         for key in fields(cls)[1:]:
             if not is_unset(value := cfg.get(key.name)):
@@ -139,14 +140,4 @@ class Settings:
                 raise refusal("log_noise_scale", True, fix)
 
 
-def _refuse_near_misses(cfg: DictConfig) -> None:
-    known = {*OPTION_KEYS, *COMPONENT_KEYS, *(key.name for key in fields(Settings))}
-    text = OmegaConf.to_yaml(cfg)
-    for key in map(str, cfg):
-        # A key that another one refers to has a use of its own.
-        if key in known or f"${{{key}}}" in text:
-            continue
-        meant = near_miss(key, OUR_KEYS)
-        # dataset_eval and batch_size_a are as likely to be the user's own as to be slips.
-        if meant and (meant not in _VALIDATION_KEYS[:2] or sorted(key.lower()) == sorted(meant)):
-            raise refusal(key, cfg.get(key), f"there is no such key; use {meant}.")
+KNOWN_KEYS = (*OPTION_KEYS, *COMPONENT_KEYS, *(key.name for key in fields(Settings)[1:]))

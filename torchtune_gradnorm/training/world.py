@@ -7,19 +7,27 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torchtune import training, utils
 
 from torchtune_gradnorm.core.ranks import Ranks
+from torchtune_gradnorm.errors import one_line
 from torchtune_gradnorm.parsing import refusal
 from torchtune_gradnorm.training.settings import Settings
+
+
+def _device(name: str | None) -> torch.device:
+    fix = "this machine has no such device for this rank{}; try device=cpu."
+    try:
+        device = utils.get_device(name)
+    except (RuntimeError, AssertionError, AttributeError) as error:
+        raise refusal("device", name, fix.format(f" ({one_line(error)})")) from error
+    if device.type == "cpu" and name and not name.startswith("cpu"):  # torchtune falls back.
+        raise refusal("device", name, fix.format(""))
+    return device
 
 
 class World:
     """`dp_` speaks of the data-parallel ranks: those that see different samples."""
 
     def __init__(self, settings: Settings) -> None:
-        try:
-            self.device: torch.device = utils.get_device(settings.device)
-        except (RuntimeError, AssertionError, AttributeError) as error:
-            fix = f"this machine has no such device for this rank ({error}); try device=cpu."
-            raise refusal("device", settings.device, " ".join(fix.split())) from error
+        self.device = _device(settings.device)
         try:
             self.dtype: torch.dtype = training.get_dtype(settings.dtype, self.device)
         except RuntimeError as error:
