@@ -11,8 +11,6 @@ import numpy as np
 
 from torchtune_gradnorm.records import RecordWriter
 
-from common import row
-
 PREFIXES = ("l2_norm/grad", "abs_mean/grad", "abs_max/grad", "l2_norm/update", "update_ratio")
 KEYS = [f"{p}/layers.{n // 10}.attn.part_{n % 10}.weight" for p in PREFIXES for n in range(400)]
 
@@ -28,9 +26,10 @@ with tempfile.TemporaryDirectory() as folder:
     started = time.perf_counter()
     command = [Path(sys.executable).with_name("gradnorm"), "report", folder]
     subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-    row(
-        f"100,000 steps, {writer.path.stat().st_size / 1e9:.1f} GB of records",
-        f"A report of {Path(folder, 'report.html').stat().st_size / 1e6:.1f} MB",
-        f"{time.perf_counter() - started:.0f} s, "
-        f"{resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 2**10:.0f} MiB",
+    # Not common.row: a child's peak starts at this process's size, which torch would raise.
+    print(
+        f"| 100,000 steps, {writer.path.stat().st_size / 1e9:.1f} GB of records "
+        f"| A report of {Path(folder, 'report.html').stat().st_size / 1e6:.1f} MB "
+        f"| {time.perf_counter() - started:.0f} s, "
+        f"{resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 2**10:.0f} MiB |  |"
     )

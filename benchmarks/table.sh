@@ -20,7 +20,7 @@ one_device=(python whole_step.py "$data" --recipes full_finetune_single_device)
 "${one_device[@]}" --all-on --start-up --steps 8 --rounds 2
 "${one_device[@]}" --all-on --checkpointing
 python whole_step.py "$data"
-"${one_device[@]}" --monitoring --steps 14
+"${one_device[@]}" --monitoring --steps 20
 
 for stage in 1 2 3; do
   # DeepSpeed logs to the standard output.

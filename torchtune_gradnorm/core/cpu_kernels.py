@@ -208,12 +208,12 @@ def _share_out(kernels: Any, table: np.ndarray, columns: int, *arguments: Any) -
     return out
 
 
-def sums(table: Sequence[int], *, detail: bool) -> torch.Tensor:
+def sums(table: Sequence[int], *, detail: bool) -> np.ndarray:
     """For each row: the count and the sum of squares; with `detail`, the sum and max of |x|."""
     rows = np.array(table, dtype=np.int64).reshape(-1, 3)
     shares = _share_out(_SUMS, rows, 3, detail)
     columns = [shares[:, :, :2].sum(axis=0), shares[:, :, 2].max(axis=0)]
-    return torch.from_numpy(np.column_stack([rows[:, 0], *columns])[:, : 4 if detail else 2])
+    return np.column_stack([rows[:, 0], *columns])[:, : 4 if detail else 2]
 
 
 def adam_sums(columns: Sequence[Sequence[int]], rules: torch.Tensor) -> torch.Tensor:

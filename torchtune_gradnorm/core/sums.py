@@ -7,6 +7,7 @@ tells how many copies of the tensor the ranks hold: no placement or mesh needs t
 import functools
 import importlib.util
 import math
+from array import array
 from collections.abc import Mapping, Sequence
 from types import ModuleType
 
@@ -52,8 +53,9 @@ class Tally:
     def __init__(self, orders: tuple[float, ...] = PLAIN) -> None:
         self._orders = orders
         self.rows = 0
-        self._from_kernels: dict[int, Tensor] = {}  # Finished rows, by the number of the first.
-        self._counts: dict[int, int] = {}
+        # The rows as far as the host knows them. Small tensors, kept between the large ones of a
+        # backward pass, would split up the CPU's heap.
+        self._known, self._width = array("d"), 1 + len(orders)
         # For each device, the row of each piece, and for each order each piece's norm.
         self._norms: dict[torch.device, tuple[list[int], dict[float, list[Tensor]]]] = {}
 
@@ -72,8 +74,9 @@ class Tally:
                 if shard is not None:
                     others[row] = shard
         if any(memory) and self._orders in (PLAIN, DETAIL) and (kernels := cpu_kernels()):
-            self._from_kernels[self.rows] = kernels.sums(memory, detail=self._orders == DETAIL)
+            self._known.frombytes(kernels.sums(memory, detail=self._orders == DETAIL).tobytes())
         else:
+            self._known.extend([0.0] * (self._width * len(shards)))
             others = {row: s for row, s in enumerate(shards, self.rows) if s is not None}
         if others:
             self._read_with_torch(others)
@@ -85,7 +88,7 @@ class Tally:
         """It serves any device, dtype and layout, through torch's multi-tensor norms."""
         groups: dict[tuple[torch.device, torch.dtype, bool], list[tuple[int, Tensor]]] = {}
         for row, shard in shards.items():
-            self._counts[row] = shard.numel()
+            self._known[row * self._width + COUNT] = shard.numel()
             for piece in _pieces(shard, self._orders):
                 # One strided piece would take its whole list off CUDA's multi-tensor kernel.
                 kind = piece.device, piece.dtype, piece.is_contiguous()
@@ -100,12 +103,9 @@ class Tally:
 
     def table(self) -> Tensor:
         """On the GPU if a shard was there, so that the host does not wait."""
-        if len(self._from_kernels.get(0, ())) == self.rows > 0 and not self._counts:
-            return self._from_kernels[0]
-        table = torch.zeros(self.rows, 1 + len(self._orders), dtype=torch.float64, device="cpu")
-        table[:, COUNT] = table.new_tensor([self._counts.get(r, 0) for r in range(self.rows)])
-        for first, sums in self._from_kernels.items():
-            table[first : first + len(sums)] += sums
+        if not self.rows:
+            return torch.zeros(0, self._width, dtype=torch.float64, device="cpu")
+        table = torch.frombuffer(self._known, dtype=torch.float64).view(self.rows, -1).clone()
         table = moved(table, summing_device(self._norms))
         for rows, norms in self._norms.values():
             index = sent(rows, table.device, torch.long)
