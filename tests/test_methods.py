@@ -101,7 +101,10 @@ def test_agrees_with_the_oracle_on_one_rank_and_on_two(tmp_path, method):
     one = train(tmp_path / "one", recipe, gradient_accumulation_steps=2, **common).metrics
     two = train(tmp_path / "two", recipe, ranks=2, **common).metrics
     assert one[0]["clip_factor"] < 1
-    assert_agree(two, one, rel=1e-4, absolute=1e-6, keys=[k for k in wanted[0] if "/" not in k])
+    if "qat" in method:  # After an update, a weight's last bit can flip a quantizer's rounding.
+        assert_agree(two[:1], one[:1], keys=wanted[0])
+    else:
+        assert_agree(two, one, rel=1e-4, absolute=1e-6, keys=[k for k in wanted[0] if "/" not in k])
     for metrics in (one, two):
         if "qat" in method:  # An activation at a rounding boundary falls to either side.
             assert_agree(metrics[:1], wanted[:1], rel=2e-3, keys=["loss", "grad_norm"])
@@ -111,6 +114,14 @@ def test_agrees_with_the_oracle_on_one_rank_and_on_two(tmp_path, method):
             assert_agree(metrics, wanted, keys=["loss", "grad_norm"])
         if "dpo" in method:
             assert metrics[0]["loss"] == pytest.approx(math.log(2))
+
+
+@pytest.mark.parametrize("method", ["qat", "qat lora"])
+def test_qat_on_equal_weights_is_the_same_on_one_rank_and_on_two(tmp_path, method):
+    recipe, changes = METHODS[method]
+    common = {"optimizer": STILL, "batch_size": 2, "log_layer_norms": True} | changes
+    one = train(tmp_path / "one", recipe, gradient_accumulation_steps=2, **common).metrics
+    assert_agree(train(tmp_path / "two", recipe, ranks=2, **common).metrics, one)
 
 
 @pytest.mark.parametrize(
