@@ -131,6 +131,18 @@ def test_refuses_a_limit_that_is_not_positive(limit):
         clip_grad_norm_(with_gradient(torch.ones(2)), limit)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("size", [2**16 - 1, 2**16, 2**17 + 3, 5 * 2**16 + 4099])
+def test_reads_each_element_once_however_threads_share_the_blocks(monkeypatch, dtype, size):
+    whole_numbers, noise = torch.randint(1, 8, (size,)).to(dtype), torch.randn(size).to(dtype)
+    wide, tables = whole_numbers.double(), []
+    for threads in (1, 2):
+        monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
+        tables.append(local_sums([whole_numbers, noise, noise], detail=True))
+        assert tables[-1][0].tolist() == [size, wide.square().sum(), wide.sum(), 7]
+    torch.testing.assert_close(*tables, rtol=1e-13, atol=0)
+
+
 def test_keeps_torchs_thread_count():
     assert on_ranks(1, _threads_after_a_norm) == [3]
 

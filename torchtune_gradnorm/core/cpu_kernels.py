@@ -76,7 +76,7 @@ def _squares(address: int, start: int, stop: int, gap: int, kind: Any, zero: Any
         b += (zero + _load(address, i + gap, kind)) ** 2
         c += (zero + _load(address, i + 2 * gap, kind)) ** 2
         d += (zero + _load(address, i + 3 * gap, kind)) ** 2
-    return a + b + c + d
+    return _WIDE + a + b + c + d
 
 
 @_loop
@@ -108,13 +108,14 @@ def _run_sums(address: int, start: int, stop: int, gap: int, kind: Any, detail: 
 @_loop
 def _span_sums(address: int, first: int, last: int, kind: Any, detail: bool) -> Any:
     squares, total, largest = _WIDE, _WIDE, _NARROW
-    for block in range(first, last, _BLOCK):
-        gap = min(_BLOCK, last - block) // 4
-        for start in range(block, block + gap, _RUN):
-            sums = _run_sums(address, start, min(start + _RUN, block + gap), gap, kind, detail)
+    count = max(last - first, 0)
+    whole = count - count % _BLOCK  # Read as one, since long streams are fetched fastest.
+    for begin, gap in ((first, whole // 4), (first + whole, (count - whole) // 4)):
+        for start in range(begin, begin + gap, _RUN):
+            sums = _run_sums(address, start, min(start + _RUN, begin + gap), gap, kind, detail)
             squares, total = squares + sums[0], total + sums[1]
             largest = np.maximum(largest, sums[2])
-    for i in range(last - max(last - first, 0) % 4, last):
+    for i in range(last - count % 4, last):
         value = abs(_load(address, i, kind))
         squares, total = squares + np.float64(value) ** 2, total + value
         largest = np.maximum(largest, value)
