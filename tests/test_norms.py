@@ -138,6 +138,7 @@ def test_reads_each_element_once_however_threads_share_the_blocks(monkeypatch, d
     wide, tables = whole_numbers.double(), []
     for threads in (1, 2):
         monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
+        # Two threads meet inside the middle tensor.
         tables.append(local_sums([whole_numbers, noise, noise], detail=True))
         assert tables[-1][0].tolist() == [size, wide.square().sum(), wide.sum(), 7]
     torch.testing.assert_close(*tables, rtol=1e-13, atol=0)

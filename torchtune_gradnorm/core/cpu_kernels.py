@@ -76,7 +76,7 @@ def _squares(address: int, start: int, stop: int, gap: int, kind: Any, zero: Any
         b += (zero + _load(address, i + gap, kind)) ** 2
         c += (zero + _load(address, i + 2 * gap, kind)) ** 2
         d += (zero + _load(address, i + 3 * gap, kind)) ** 2
-    return _WIDE + a + b + c + d
+    return _WIDE + a + b + c + d  # In float64: the thread count decides which runs meet here.
 
 
 @_loop
@@ -109,7 +109,8 @@ def _run_sums(address: int, start: int, stop: int, gap: int, kind: Any, detail: 
 def _span_sums(address: int, first: int, last: int, kind: Any, detail: bool) -> Any:
     squares, total, largest = _WIDE, _WIDE, _NARROW
     count = max(last - first, 0)
-    whole = count - count % _BLOCK  # Read as one, since long streams are fetched fastest.
+    # Long streams are fetched fastest, so all whole blocks make one set of four, then the rest.
+    whole = count - count % _BLOCK
     for begin, gap in ((first, whole // 4), (first + whole, (count - whole) // 4)):
         for start in range(begin, begin + gap, _RUN):
             sums = _run_sums(address, start, min(start + _RUN, begin + gap), gap, kind, detail)
