@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from torchtune_gradnorm.report.history import History
+from torchtune_gradnorm.records.history import History
 
 from common import run_recipe, silenced
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from torchtune.training import metric_logging
 
-from torchtune_gradnorm.records import RecordWriter, strict
+from torchtune_gradnorm.records.writer import RecordWriter
 from torchtune_gradnorm.training.loggers import log_metrics
 
 from common import compare, medians, silenced
@@ -14,7 +14,7 @@ from common import compare, medians, silenced
 metrics = {f"l2_norm/grad/layers.{n}.attn.q_proj.weight": random.random() for n in range(1900)}
 with tempfile.TemporaryDirectory() as folder, silenced():
     records = RecordWriter(Path(folder), "run")
-    times = {"Records": medians({"ours": lambda: records.write("metrics", 1, strict(metrics))}, 9)}
+    times = {"Records": medians({"ours": lambda: records.write("metrics", 1, metrics)}, 9)}
     for name in ("DiskLogger", "StdoutLogger", "TensorBoardLogger"):
         logger = getattr(metric_logging, name)(*[folder] * (name != "StdoutLogger"))
         flush = logger._writer.flush if name == "TensorBoardLogger" else lambda: None

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from torchtune_gradnorm.records import RecordWriter
+from torchtune_gradnorm.records.writer import RecordWriter
 
 PREFIXES = ("l2_norm/grad", "abs_mean/grad", "abs_max/grad", "l2_norm/update", "update_ratio")
 KEYS = [f"{p}/layers.{n // 10}.attn.part_{n % 10}.weight" for p in PREFIXES for n in range(400)]

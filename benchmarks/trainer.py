@@ -18,13 +18,11 @@ import torch.distributed as dist
 from deepspeed.utils import safe_get_full_grad
 from transformers import AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments
 
-from torchtune_gradnorm.core.group_probe import GroupProbe
-from torchtune_gradnorm.core.inspector import Inspector
-from torchtune_gradnorm.core.options import Options
-from torchtune_gradnorm.core.sums import local_sums
+from torchtune_gradnorm import GradMonitor
 from torchtune_gradnorm.datasets import jsonl_dataset
-from torchtune_gradnorm.hf import attach
+from torchtune_gradnorm.hf import attach, callback
 from torchtune_gradnorm.hf.callback import _GradCallback
+from torchtune_gradnorm.monitor.micro_batch_hooks import MicroBatchNormHooks
 from torchtune_gradnorm.tokenizer import ChatMLTokenizer
 
 from common import compare, medians, row, smollm2
@@ -62,17 +60,18 @@ class Steps(TrainerCallback):
 def main(args, folder):
     times = {}
 
-    def before_inspecting(callback):
+    def before_measuring(adapter):
         dist.barrier()  # Waiting for the slower rank is the step's time, not ours.
         if args.stage and not times:
-            inspector = Inspector(Options(log_layer_norms=True), callback._inspector.ranks)
+            model, source = trainer.model, adapter.monitor._source
+            monitor = GradMonitor(model, trainer.optimizer, source=source, log_layer_norms=True)
 
             def ours():
-                sums = local_sums(callback._source.gradients(), detail=True)
-                inspector.inspect(callback._layout, sums)
+                monitor.before_step()
+                monitor.after_step()
 
             def gathering():
-                for gradient in map(safe_get_full_grad, callback._source.parameters):
+                for gradient in map(safe_get_full_grad, source.tensors):
                     (
                         gradient.norm().item(),
                         gradient.abs().mean().item(),
@@ -81,10 +80,12 @@ def main(args, folder):
 
             times.update(medians({"ours": ours, "gathering": gathering}, 3, wait=dist.barrier))
 
-    clock(_GradCallback, "_inspect", before_inspecting)
-    clock(_GradCallback, "_measure_updates", lambda _: dist.barrier())
-    for owner, name in [(_GradCallback, "log"), (_GradCallback, "_count"), (GroupProbe, "_read")]:
-        clock(owner, name)
+    clock(_GradCallback, "_before_step", before_measuring)
+    after_step = "_after_step" if args.stage else "on_optimizer_step"
+    clock(_GradCallback, after_step, lambda *_: dist.barrier())
+    clock(_GradCallback, "log")
+    clock(callback, "add_micro_batch")
+    clock(MicroBatchNormHooks, "_read")
 
     automatic = (
         "train_micro_batch_size_per_gpu",

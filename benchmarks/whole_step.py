@@ -18,7 +18,7 @@ import torch
 from omegaconf import OmegaConf
 from torchtune.training.metric_logging import DiskLogger
 
-from torchtune_gradnorm.tune_cli import RECIPES
+from torchtune_gradnorm.cli.tune import RECIPES
 
 from common import row, run_recipe, smollm2
 

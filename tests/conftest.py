@@ -23,5 +23,7 @@ def _seeded():
 def either_path(request, monkeypatch):
     """The fused CPU loops, and the torch operations that serve a GPU."""
     if request.param == "torch alone":
-        for module in ("sums", "update_sums"):
-            monkeypatch.setattr(f"torchtune_gradnorm.core.{module}.cpu_kernels", lambda: None)
+        for module in ("reduce", "updates"):
+            monkeypatch.setattr(
+                f"torchtune_gradnorm.monitor.{module}.sums.cpu_kernels", lambda: None
+            )

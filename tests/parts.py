@@ -2,14 +2,19 @@
 
 import math
 import random
+import sqlite3
 import sys
+import time
 from types import SimpleNamespace
 from unittest.mock import MagicMock
 
+import numpy as np
 import torch
 from torchtune.datasets import PackedDataset
 from torchtune.models.llama3 import base_llama_tp_plan
 from torchtune.modules.loss import CEWithChunkedOutputLoss
+
+from torchtune_gradnorm.demo import RandomStart
 
 POISON = 127  # A target that makes `PoisonedLoss` blow up.
 
@@ -108,3 +113,55 @@ def vision_checkpointer(output_dir):
     return SimpleNamespace(
         load_checkpoint=lambda: {"model": weights}, save_checkpoint=lambda *_, **__: None
     )
+
+
+class Watched(torch.optim.AdamW):
+    """Calls `at_step(number, optimizer)` after each step of this process."""
+
+    at_step = None
+
+    def step(self):
+        super().step()
+        self.steps = getattr(self, "steps", 0) + 1
+        if Watched.at_step:
+            Watched.at_step(self.steps, self)
+
+
+class Augmented:
+    """Each read changes a token, at random and by all three generators."""
+
+    def __init__(self, tokenizer, size):
+        self.rows = samples(size)
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        token = 3 + random.randrange(30) + np.random.randint(30) + int(torch.randint(30, ()))
+        return self.rows[index] | {"tokens": [token, *self.rows[index]["tokens"][1:]]}
+
+
+class InSqlite:
+    """A connection serves only the thread that made it."""
+
+    def __init__(self, tokenizer, size):
+        self.rows, self.connection = samples(size), sqlite3.connect(":memory:")
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        return self.rows[self.connection.execute("select ?", [index]).fetchone()[0]]
+
+
+class BrokenLogger:
+    def log_config(self, *_, **__):
+        raise ConnectionError("the server is down")
+
+    log_dict = close = log_config
+
+
+class SlowStart(RandomStart):
+    def save_checkpoint(self, *args, **keywords):
+        time.sleep(8)
+        super().save_checkpoint(*args, **keywords)

@@ -1,6 +1,7 @@
 """Running recipes through `tune`, on a tiny model, and reading what they stored."""
 
 import contextlib
+import copy
 import io
 import json
 import os
@@ -112,9 +113,13 @@ def tune(arguments, environment=()):
 
 def _let_stock_run_on_cpu():
     from torchtune import training
+    from torchtune.modules import peft
 
     training.cleanup_before_training = training.log_memory_stats = lambda *_, **__: None
     training.get_memory_stats = lambda **_: {}
+    # On a CPU stock would merge the adapters into its live model when it saves, and so go wrong.
+    merge = peft.get_merged_lora_ckpt
+    peft.get_merged_lora_ckpt = lambda state, **rest: merge(copy.deepcopy(state), **rest)
 
 
 def attempt(folder, recipe="full_finetune", ranks=0, overrides=(), environment=(), **changes):
@@ -132,6 +137,13 @@ def train(*args, **keywords):
     result = attempt(*args, **keywords)
     assert not result.exit, result.exit
     return result
+
+
+def edited_recipe(folder, old, new):
+    source = (ROOT / "recipes/full_finetune.py").read_text()
+    assert old in source
+    (folder / "edited.py").write_text(source.replace(old, new))
+    return str(folder / "edited.py")
 
 
 def train_stock(folder, **keywords):
@@ -153,6 +165,8 @@ def stored(folder):
         records.append(record)
     metrics = [record for record in records if record["type"] == "metrics"]
     return SimpleNamespace(
+        start=records[0]["start"] if records else None,
+        end=records[-1].get("end") if records else None,
         steps=[record["step"] for record in metrics],
         metrics=[record["metrics"] for record in metrics],
         incidents=[record["incident"] for record in records if record["type"] == "incident"],
@@ -173,7 +187,10 @@ def assert_agree(history, expected, rel=1e-5, absolute=1e-9, keys=None):
     assert len(history) == len(expected) > 0
     for step, wanted in zip(history, timeless(expected), strict=True):
         wanted = {key: wanted[key] for key in keys or wanted}
-        assert {key: step[key] for key in wanted} == pytest.approx(wanted, rel=rel, abs=absolute)
+        found = {key: step[key] for key in wanted}
+        for key in [key for key in wanted if wanted[key] is None]:  # Stored as not finite.
+            assert found.pop(key) is wanted.pop(key)
+        assert found == pytest.approx(wanted, rel=rel, abs=absolute)
 
 
 def assert_same_weights(first, second, tolerance=0.0):

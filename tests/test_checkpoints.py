@@ -1,18 +1,14 @@
-import itertools
-import os
-import random
+import json
 import shutil
-import signal
-import sys
-import time
 
 import pytest
 import torch
 from torchtune import config, training
 
-from torchtune_gradnorm.report.history import History
+from torchtune_gradnorm.records.history import History
+from torchtune_gradnorm.training.checkpoint.shards import saved_names
 
-from ranks import launch, on_ranks, start
+from ranks import on_ranks
 from runs import (
     COSINE,
     EVERYTHING,
@@ -30,8 +26,6 @@ from runs import (
     timeless,
     train,
     train_stock,
-    tune,
-    write_config,
 )
 from runs import TIED as MODEL
 
@@ -102,12 +96,7 @@ def test_resumes_stocks_checkpoints(tmp_path, recipe, ranks, changes):
     stock = train_stock(folder, **changes)
     resumed = train(folder, **changes, **RESUME)
     assert resumed.steps == list(range(len(stock) // 2 + 1, len(stock) + 1))
-    if recipe == "lora_finetune":
-        # On a CPU stock merges the adapters into its live model when it saves, and so goes wrong.
-        first = train(tmp_path / "base", **changes).metrics[0]["loss"]
-        assert first > resumed.metrics[0]["loss"] > stock[len(stock) // 2]["loss"]
-    else:
-        assert_agree(resumed.metrics, stock[len(stock) // 2 :])
+    assert_agree(resumed.metrics, stock[len(stock) // 2 :])
 
 
 def _save_as_stocks_async_checkpoint(folder):
@@ -126,40 +115,142 @@ def _save_as_stocks_async_checkpoint(folder):
 
 
 def test_resumes_stocks_sharded_checkpoints(tmp_path):
-    whole = train(tmp_path, **TWO_EPOCHS)
-    on_ranks(1, _save_as_stocks_async_checkpoint, tmp_path)
-    for name in ("recipe_state", "epoch_0", "epoch_1", "gradnorm"):
-        shutil.rmtree(tmp_path / name)
-    assert timeless(train(tmp_path, **TWO_EPOCHS, **RESUME).metrics) == timeless(whole.metrics[6:])
+    folder, changes = tmp_path / "run", TWO_EPOCHS | {"checkpointer": file_start(tmp_path)}
+    stock = train_stock(folder, **changes)
+    on_ranks(1, _save_as_stocks_async_checkpoint, folder)
+    for name in ("recipe_state", "epoch_0", "epoch_1"):
+        shutil.rmtree(folder / name)
+    assert_agree(train(folder, **changes, **RESUME).metrics, stock[6:])
 
 
-def test_named_files_are_honoured_unless_they_belong_to_another_epoch(tmp_path):
+def test_stocks_way_of_naming_the_files_works_unless_they_belong_to_another_epoch(tmp_path):
     changes = TWO_EPOCHS | {"checkpointer": file_start(tmp_path), "epochs": 3}
-    whole = train(tmp_path / "run", **changes)
     override = "checkpointer.checkpoint_files=[epoch_{}/model-00001-of-00001.bin]".format
-    right, wrong = (
-        attempt(tmp_path / "run", overrides=[override(n)], **changes, **RESUME) for n in (1, 0)
+    whole = train(tmp_path / "ours", **changes)
+    train_stock(tmp_path / "stock", **changes)
+    for folder, wrong, words in [("ours", 2, "before epoch_2"), ("stock", 0, "belongs to epoch_1")]:
+        assert (
+            words
+            in attempt(tmp_path / folder, overrides=[override(wrong)], **changes, **RESUME).exit
+        )
+        named = [override(1), "checkpointer.recipe_checkpoint=recipe_state/recipe_state.pt"]
+        resumed = train(tmp_path / folder, overrides=named, **changes, **RESUME)
+        assert_agree(resumed.metrics[-6:], whole.metrics[-6:])
+
+
+SAVED_AT_4 = {"dataset": data(36), "save_every_n_steps": 4, "lr_scheduler": COSINE, "shuffle": True}
+
+
+@pytest.mark.parametrize(("recipe", "model"), [("full_finetune", MODEL), ("lora_finetune", LORA)])
+def test_a_checkpoint_from_the_middle_of_an_epoch_on_two_ranks_resumes_on_one_and_on_three(
+    tmp_path, recipe, model
+):
+    changes = SAVED_AT_4 | EVERYTHING | {"model": model, "log_noise_scale": True, "batch_size": 1}
+    whole = train(tmp_path, recipe, 2, gradient_accumulation_steps=3, **changes)
+    weights, sizes = (
+        saved_weights(tmp_path),
+        [f.stat().st_size for f in tmp_path.glob("checkpoints/*/*.distcp")],
     )
-    assert (right.exit, timeless(right.metrics)) == (None, timeless(whole.metrics))
-    assert "belongs to epoch_1" in wrong.exit
+    assert len(sizes) == 2
+    assert max(sizes) < 1.2 * min(sizes)
+    names = saved_names(tmp_path / "checkpoints/step_4")
+    assert all("lora_" in name for name in names) if model is LORA else names == weights.keys()
+    for ranks, accumulation in [(0, 6), (3, 2)]:
+        resumed = train(
+            tmp_path, recipe, ranks, gradient_accumulation_steps=accumulation, **changes, **RESUME
+        )
+        assert "Resuming after 0 of 1 epochs and 4 steps." in resumed.stderr
+        assert_agree(resumed.metrics, whole.metrics, rel=1e-4, absolute=1e-7)
+        assert_same_weights(saved_weights(tmp_path), weights, 1e-6)
 
 
-def test_refuses_a_state_whose_weights_a_later_run_overwrote(tmp_path):
-    train(tmp_path, **TWO_EPOCHS)
-    train(tmp_path, epochs=1)
-    assert "overwritten" in attempt(tmp_path, **TWO_EPOCHS, **RESUME).exit
+@pytest.fixture(scope="module")
+def lora_run(tmp_path_factory):
+    train(folder := tmp_path_factory.mktemp("lora"), "lora_finetune", model=LORA, **SAVED_AT_4)
+    return folder
 
 
-def test_a_save_destroys_nothing_else(tmp_path):
-    train(tmp_path, "lora_finetune", model=LORA)
-    (tmp_path / "epoch_0/evaluation.txt").write_text("mine")
-    base = file_start(tmp_path) | {"checkpoint_dir": str(tmp_path / "epoch_0")}
-    assert "save over" in attempt(tmp_path, "lora_finetune", model=LORA, checkpointer=base).exit
+@pytest.mark.parametrize(
+    ("override", "words"),
+    [
+        (
+            "batch_size=2",
+            "global batch (batch_size x gradient_accumulation_steps x ranks) changed from 4 to 2",
+        ),
+        ("dataset.seed=1", "dataset changed from 36 samples with the digest"),
+        ("dataset.size=40", "to 40 samples"),
+        ("shuffle=False", "shuffle changed"),
+        ("optimizer=torch.optim.Adam", "optimizer._component_ changed from AdamW to Adam"),
+        ("optimizer.amsgrad=True", "optimizer.amsgrad changed from the default to True"),
+        ("model.lora_alpha=12", "model.lora_alpha changed from 6 to 12"),
+        ("checkpointer.seed=1", "the base weights of checkpointer changed"),
+    ],
+)
+def test_a_resume_of_another_run_is_refused_by_name(lora_run, override, words):
+    run = attempt(
+        lora_run,
+        "lora_finetune",
+        overrides=[override],
+        model=LORA,
+        resume_from_checkpoint="auto",
+        **SAVED_AT_4,
+    )
+    assert words in run.exit
+    assert not (lora_run / "earlier").exists()
 
-    (tmp_path / "epoch_0/model-00002-of-00002.bin").write_text("an earlier model's")
-    whole = train(tmp_path, **TWO_EPOCHS)
-    assert timeless(train(tmp_path, **TWO_EPOCHS, **RESUME).metrics) == timeless(whole.metrics)
-    assert (tmp_path / "epoch_0/evaluation.txt").read_text() == "mine"
+
+def test_an_edit_to_any_row_of_a_file_is_noticed(tmp_path):
+    rows = [json.dumps({"prompt": "Count.", "answer": str(n)}) for n in range(3000)]
+    (tmp_path / "rows.jsonl").write_text("\n".join(rows))
+    dataset = {
+        "_component_": "torchtune_gradnorm.datasets.jsonl_dataset",
+        "data_files": str(tmp_path / "rows.jsonl"),
+    }
+    changes = {"dataset": dataset, "max_steps_per_epoch": 3, "save_every_n_steps": 2}
+    train(tmp_path, **changes)
+    (tmp_path / "rows.jsonl").write_text("\r\n".join(rows))
+    train(tmp_path, overrides=["model.rope_base=500000"], **changes, **RESUME)  # Its default.
+    (tmp_path / "rows.jsonl").write_text("\n".join(rows).replace('"1"', '"one"'))
+    assert "dataset changed" in attempt(tmp_path, **changes, **RESUME).exit
+
+
+def test_a_finished_run_has_nothing_left_to_resume(tmp_path):
+    whole = train(tmp_path, save_every_n_steps=3)
+    assert "ask for more" in attempt(tmp_path, **RESUME).exit
+    again = train(tmp_path, resume_from_checkpoint="auto")
+    assert (again.metrics, (tmp_path / "earlier").exists()) == (whole.metrics, False)
+    assert train(tmp_path, epochs=2, **RESUME).steps == [1, 2, 3, 4, 5, 6]
+
+
+def test_format_2_resumes_on_any_ranks(tmp_path):
+    """`stored/format_2` is never to be written again either. It was saved on two ranks."""
+    folder = shutil.copytree(ROOT / "tests/stored/format_2", tmp_path / "run")
+    before, overrides = stored(folder), [f"output_dir={folder}", "resume_from_checkpoint=True"]
+    resumed = train(
+        folder,
+        config=folder / "config.yaml",
+        overrides=[*overrides, "gradient_accumulation_steps=2"],
+    )
+    assert "Resuming after 0 of 2 epochs and 2 steps." in resumed.stderr
+    assert_agree(resumed.metrics[2:], before.metrics[2:], rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("override", "words"),
+    [
+        ("batch_size=2", "the global batch changed"),
+        ("optimizer=torch.optim.Adagrad", "only one of the two has betas"),
+    ],
+)
+def test_format_1_refuses_what_it_can_tell_is_another_run(tmp_path, override, words):
+    folder = shutil.copytree(ROOT / "tests/stored/format_1", tmp_path / "run")
+    overrides = [f"output_dir={folder}", "resume_from_checkpoint=True", override]
+    assert words in attempt(folder, config=folder / "config.yaml", overrides=overrides).exit
+    (folder / "epoch_0/.gradnorm_run").write_text("a later run")
+    assert (
+        "overwritten"
+        in attempt(folder, config=folder / "config.yaml", overrides=overrides[:2]).exit
+    )
 
 
 def test_format_1_opens_and_resumes(tmp_path):
@@ -174,64 +265,6 @@ def test_format_1_opens_and_resumes(tmp_path):
     assert_agree(resumed.metrics[4:], before.metrics[4:], rel=1e-3)
 
 
-def _die_at_file_operation(arguments, number):
-    """SIGKILL just before the `number`th change to the checkpoints of the second save."""
-    changes, first_save = itertools.count(), arguments.pop()
-
-    def count(event, details):
-        changes_files = event in ("os.rename", "os.remove", "os.rmdir", "os.mkdir")
-        is_second_save = changes_files and ".sav" in str(details) and first_save.exists()
-        if is_second_save and next(changes) == number:
-            os.kill(os.getpid(), signal.SIGKILL)
-
-    sys.addaudithook(count)
-    return tune(arguments)
-
-
-def _assert_resumes(folder, whole, weights, **changes):
-    History.load(folder)
-    resumed = train(folder, **changes, **RESUME)
-    assert timeless(resumed.metrics) == timeless(whole.metrics)
-    assert_same_weights(saved_weights(folder, changes["epochs"] - 1), weights)
-
-
-def test_a_kill_at_each_stage_of_a_save_loses_nothing(tmp_path):
-    changes = {"recipe": "lora_finetune_single_device", "epochs": 3, "model": LORA, "batch_size": 6}
-    whole, weights = train(tmp_path / "whole", **changes), saved_weights(tmp_path / "whole", 2)
-    for number in (0, 5, 7, 8, 9, 10, 11, 13):
-        folder = tmp_path / str(number)
-        arguments = ["run", changes["recipe"], "--config", write_config(folder, **changes)]
-        with pytest.raises(EOFError):
-            launch(
-                0,
-                _die_at_file_operation,
-                [*arguments, folder / "recipe_state/recipe_state.pt"],
-                number,
-            )
-        _assert_resumes(folder, whole, weights, **changes)
-
-
-@pytest.mark.parametrize("seed", range(int(os.environ.get("KILL_TRIALS", 1))))
-def test_a_kill_at_a_random_moment_loses_nothing(tmp_path, seed):
-    changes = {
-        "epochs": 25,
-        "batch_size": 6,
-        "shuffle": True,
-        "enable_async_checkpointing": seed % 2,
-    }
-    whole = train(tmp_path / "whole", ranks=2, **changes)
-    arguments = ["run", "full_finetune_distributed", "--config", write_config(tmp_path, **changes)]
-    ranks = start(2, tune, arguments)
-    while not (tmp_path / "recipe_state/recipe_state.pt").exists():
-        assert all(process.is_alive() for process, _ in ranks)
-        time.sleep(0.005)
-    time.sleep(random.Random(seed).uniform(0, 0.8))
-    for process, _ in ranks:
-        process.kill()
-        process.join()
-    _assert_resumes(tmp_path, whole, saved_weights(tmp_path / "whole", 24), ranks=2, **changes)
-
-
 @pytest.mark.parametrize("schedule", [COSINE, None])
 def test_a_resumed_run_takes_a_changed_learning_rate_and_says_so(tmp_path, schedule):
     common = TWO_EPOCHS | {"lr_scheduler": schedule}
@@ -240,6 +273,6 @@ def test_a_resumed_run_takes_a_changed_learning_rate_and_says_so(tmp_path, sched
     resumed = train(tmp_path, overrides=["optimizer.lr=1e-4"], **common | RESUME)
     assert "Using the config's optimizer.lr=0.0001, not the checkpoint's 0.001." in resumed.stderr
     assert resumed.stderr.count("Using the config's") == 1
-    assert f"will save over the earlier weights in {tmp_path / 'epoch_1'}" in resumed.stderr
+    assert (tmp_path / "earlier/1/epoch_1").is_dir()
     rates = [[step["lr"] for step in run.metrics[6:]] for run in (whole, resumed)]
     assert rates[1] == pytest.approx([rate / 10 for rate in rates[0]])

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-from torchtune_gradnorm.tune_cli import RECIPES
+from torchtune_gradnorm.cli.tune import RECIPES
 
 import oracle
 import parts
@@ -18,11 +18,14 @@ from ranks import launch
 from runs import ROOT, data, start_weights, stored, train, tune, write_config
 
 
-def shell(*command, cwd):
+def environment():
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    environment = os.environ | {"PATH": path, "PYTHONPATH": str(ROOT / "tests")}
+    return os.environ | {"PATH": path, "PYTHONPATH": str(ROOT / "tests")}
+
+
+def shell(*command, cwd):
     return subprocess.run(
-        command, cwd=cwd, env=environment, text=True, timeout=200,
+        command, cwd=cwd, env=environment(), text=True, timeout=200,
         stdout=subprocess.PIPE, stderr=subprocess.STDOUT,
     )  # fmt: skip
 
@@ -44,7 +47,7 @@ def test_make_test_asks_for_the_trainer_only_where_it_can_be_installed(python, h
     setting = {"extra": "dev", "python_version": python}
     listed = map(Requirement, requires("torchtune-gradnorm"))
     asked = {r.name for r in listed if r.marker and r.marker.evaluate(setting)}
-    trainer = {"transformers", "accelerate", "deepspeed", "peft"}
+    trainer = {"transformers", "accelerate", "deepspeed", "peft", "lightning"}
     assert asked & trainer == (trainer if has_trainer else set())
 
 
@@ -60,7 +63,7 @@ def test_a_refusal_under_the_launcher_ends_on_its_line(tmp_path):
 
 def test_the_job_ends_when_one_rank_fails(tmp_path):
     source = (ROOT / "recipes/full_finetune.py").read_text()
-    failing = "assert run.world.is_first or trainer.steps_done < 1, 'rank 1 fails'; run.log("
+    failing = "assert run.world.is_rank_zero or trainer.steps_done < 1, 'rank 1 fails'; run.log("
     (tmp_path / "failing.py").write_text(source.replace("run.log(", failing))
     config = write_config(tmp_path, batch_size=2)
     run = shell(

@@ -226,7 +226,8 @@ def _counted_run(config):
     from torch.utils._pytree import tree_leaves
     from torch.utils.weak import WeakIdKeyDictionary
 
-    from torchtune_gradnorm.core import sums, update_sums
+    from torchtune_gradnorm.monitor.reduce import sums
+    from torchtune_gradnorm.monitor.updates import sums as update_sums
     from torchtune_gradnorm.training import Trainer
 
     sums.cpu_kernels = update_sums.cpu_kernels = lambda: None  # The path of a GPU.
@@ -257,16 +258,16 @@ def _counted_run(config):
 
         setattr(dist, name, counted)
 
-    for name in ("all_reduce", "all_gather", "broadcast", "broadcast_object_list", "barrier"):
+    for name in ("all_reduce", "all_gather", "all_gather_object", "broadcast", "barrier"):
         counting(name)
     found = []
 
     def counted_step(self, indices):
         counts.clear()
         with AsIfOnDevice():
-            outcome = step(self, indices)
+            result = step(self, indices)
         found.append((counts["collectives"], counts["reads"]))
-        return outcome
+        return result
 
     Trainer.step = counted_step
     tune(["run", "full_finetune_distributed", "--config", config])

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from test_monitor import vector
 
-from torchtune_gradnorm.core.spikes import SpikeDetector
-from torchtune_gradnorm.incident import Incident
+from torchtune_gradnorm.monitor.spikes import SpikeDetector
+from torchtune_gradnorm.records.incident import Incident
 
 from runs import ROOT, TIED, assert_same_weights, data, saved_weights, train
 

@@ -314,18 +314,19 @@ def test_each_log_of_the_trainer_is_stored_and_so_is_the_last_step(tmp_path, arg
     records = stored(tmp_path)
     assert sorted(set(records.steps)) == steps
     norms = [metrics for metrics in records.metrics if "grad_norm" in metrics]
-    assert_agree(norms, [expected(False)[0][n - 1] for n in steps], keys=["grad_norm"])
-    losses = [metrics["loss"] for metrics in records.metrics if "loss" in metrics]
-    assert losses == [entry["loss"] for entry in history]
+    assert_agree(norms, [expected(False)[0][n - 1] for n in steps], keys=["grad_norm", "loss"])
+    assert all("grad_norm" in entry for entry in history)
+    assert (records.start["planned_steps"], records.end["state"]) == (3, "finished")
 
 
 def _with_misread_gradients(folder):
     from torchtune_gradnorm import SettingError
 
     trainer = build_trainer(folder, zero={"stage": 2})
-    from torchtune_gradnorm.hf import attach, zero
+    from torchtune_gradnorm.deepspeed import zero
+    from torchtune_gradnorm.hf import attach
 
-    zero._Stage1And2.gradients = lambda self: [torch.zeros(size) for size in self.sizes]
+    zero._Stage1And2.gradients = lambda self: [torch.zeros(p.size) for p in self.parameters]
     attach(trainer)
     with pytest.raises(SettingError, match="we read a gradient norm of 0"):
         trainer.train()
@@ -333,3 +334,96 @@ def _with_misread_gradients(folder):
 
 def test_silent_zeros_are_caught_by_the_engines_own_norm(tmp_path):
     launch(1, _with_misread_gradients, tmp_path)
+
+
+def _unfreezing(folder, in_optimizer):
+    """At step 3 a callback unfreezes the first layer, and at step 4 its gradient is NaN."""
+    from transformers import TrainerCallback
+
+    from torchtune_gradnorm.hf import attach
+
+    trainer, true_norms = build_trainer(folder, max_steps=5), []
+    model = trainer.model
+    layer = model.model.layers[0].requires_grad_(False)
+
+    class Unfreeze(TrainerCallback):
+        def on_step_begin(self, args, state, control, **_):
+            if state.global_step == 2:
+                layer.requires_grad_(True)
+                if in_optimizer:
+                    trainer.optimizer.param_groups[0]["params"] += layer.parameters()
+                layer.mlp.up_proj.weight.register_hook(
+                    lambda g: g * (math.nan if state.global_step == 3 else 1)
+                )
+
+    def noting(*arguments, step=trainer.training_step):
+        loss = step(*arguments)
+        if trainer.accelerator.sync_gradients:
+            true_norms.append(
+                oracle.norm(*(p.grad for p in model.parameters() if p.grad is not None))
+            )
+        return loss
+
+    trainer.training_step = noting
+    trainer.add_callback(Unfreeze())
+    attach(trainer, **ALL)
+    trainer.train()
+    return true_norms, all(p.isfinite().all() for p in model.parameters())
+
+
+@pytest.mark.parametrize("in_optimizer", [True, False])
+def test_layers_that_a_callback_unfreezes_are_measured_and_guarded(tmp_path, in_optimizer):
+    [(true_norms, is_finite)] = launch(0, _unfreezing, tmp_path, in_optimizer)
+    metrics = stored(tmp_path).metrics
+    assert [step["grad_norm"] or math.nan for step in metrics] == pytest.approx(
+        true_norms, nan_ok=True
+    )
+    assert ([step["skipped_steps"] for step in metrics], is_finite) == ([0, 0, 0, 1, 1], True)
+
+
+def _refusals(folder):
+    from transformers.distributed import DistributedConfig
+
+    from torchtune_gradnorm import SettingError
+    from torchtune_gradnorm.hf import attach
+
+    trainer = build_trainer(folder)
+    trainer.model.config.distributed_config = DistributedConfig(fsdp_size=2, ep_size=2)
+    with pytest.raises(SettingError, match=r"log_noise_scale=True: .* ep_size=1"):
+        attach(trainer, log_noise_scale=True)
+
+    attach(trainer := build_trainer(folder, zero={"stage": 3}))
+    sys.modules["deepspeed"].__version__ = "0.19.2"
+    with pytest.raises(SettingError, match=r"0\.19\.2 is untested.*deepspeed==0\.20"):
+        trainer.train()
+
+
+def test_expert_parallel_noise_and_an_untested_deepspeed_are_refused(tmp_path):
+    launch(1, _refusals, tmp_path)
+
+
+def _zero_in_fp16(folder):
+    """DeepSpeed's fp16 runs on a CPU once its accelerator says that it can."""
+    os.environ["DS_ACCELERATOR"] = "cpu"
+    from deepspeed.accelerator import get_accelerator
+
+    from torchtune_gradnorm.hf import attach
+
+    get_accelerator().is_fp16_supported = lambda: True
+    get_accelerator().supported_dtypes = lambda: [torch.float, torch.bfloat16, torch.half]
+    results = []
+    for stage in (2, 3):
+        fp16 = {"enabled": True, "initial_scale_power": 4, "loss_scale_window": 1}
+        trainer = build_trainer(
+            folder / str(stage), zero={"stage": stage, "top": {"fp16": fp16}}, fp16=True
+        )
+        attach(trainer)
+        trainer.train()
+        results.append((trainer.state.log_history[:3], trainer.deepspeed.optimizer.loss_scale))
+    return results
+
+
+def test_zero_goes_on_when_its_loss_scale_grows(tmp_path):
+    for history, scale in launch(2, _zero_in_fp16, tmp_path)[0]:
+        assert scale > 16
+        assert_agree(history, expected(False)[0], rel=0.01, keys=["grad_norm"])

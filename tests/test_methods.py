@@ -7,7 +7,7 @@ from omegaconf import OmegaConf
 from torchtune._recipe_registry import get_all_recipes
 from torchtune.training.quantization import Int8DynActInt4WeightQATQuantizer
 
-from torchtune_gradnorm.tune_cli import RECIPES
+from torchtune_gradnorm.cli.tune import RECIPES
 
 import oracle
 import parts

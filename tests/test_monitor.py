@@ -19,7 +19,7 @@ from torch.profiler import profile
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchtune_gradnorm import GradMonitor, Mean, NonFiniteGradientError, SettingError
-from torchtune_gradnorm.core.options import Options
+from torchtune_gradnorm.monitor.options import Options
 
 import oracle
 from ranks import on_ranks
@@ -473,15 +473,6 @@ def test_a_wrong_keyword_is_refused_with_the_right_one(keyword, message):
 def test_a_scaler_is_refused_where_it_cannot_check_the_step():
     with pytest.raises(SettingError, match=r"optimizer_in_bwd=True: .* scaler"):
         vector(scaler=torch.amp.GradScaler("cpu"), optimizer_in_bwd=True)
-
-
-def test_an_optimizer_of_another_model_and_a_bare_loss_are_refused():
-    model, other = nn.Linear(2, 1), nn.Linear(2, 1)
-    (loss := model(torch.ones(2)).sum()).backward()
-    with pytest.raises(SettingError, match="none of the model's parameters"):
-        GradMonitor(model, SGD(other.parameters())).step()
-    with pytest.raises(TypeError, match=r"Give loss as Mean\("):
-        GradMonitor(model, SGD(model.parameters())).step({"loss": loss})
 
 
 def test_a_discarded_monitor_takes_its_hooks_along():

@@ -6,7 +6,7 @@ from torch.optim import SGD
 from torch.utils.checkpoint import checkpoint
 
 from torchtune_gradnorm import GradMonitor, SettingError
-from torchtune_gradnorm.core.noise_scale import GroupSums, NoiseScale
+from torchtune_gradnorm.monitor.noise_scale import GroupSums, NoiseScale
 
 import oracle
 import parts
@@ -136,11 +136,26 @@ def test_measuring_changes_no_weight(tmp_path, ranks, accumulation, tolerance):
     assert_same_weights(saved_weights(tmp_path / "on"), saved_weights(tmp_path / "off"), tolerance)
 
 
-def test_skipped_steps_stay_out(tmp_path):
-    common = {"loss": {"_component_": "parts.PoisonedLoss"}, "log_noise_scale": True}
-    bad = train(tmp_path / "bad", dataset=data(12, poisoned=[5]), **common).metrics
-    assert ["noise_scale/trace" in metrics for metrics in bad] == [True, False, True]
-    assert bad[2]["noise_scale/trace"] > 0
+@pytest.mark.parametrize("factor", [1000.0, float("nan")])
+def test_skipped_steps_stay_out(factor):
+    def last_metrics(factors):
+        model = nn.Linear(20, 1, bias=False)
+        monitor = GradMonitor(
+            model, SGD(model.parameters(), lr=0), log_noise_scale=True, on_grad_spike="skip"
+        )
+        steps = list(gaussian_steps(np.random.default_rng(0), 30, unequal=True))
+        for number, scale in factors:
+            sums, counts = steps[number]
+            for summed, count in zip(sums * scale, counts, strict=True):
+                (model(torch.tensor(summed).float()).sum() / counts.sum()).backward()
+                monitor.add_micro_batch(count)
+            monitor.step()
+            model.zero_grad()
+        return monitor.metrics
+
+    clean = [(number, 1) for number in range(30)]
+    troubled = last_metrics([*clean[:25], (0, factor), *clean[25:]])
+    assert troubled == last_metrics(clean) | {"skipped_steps": 1}
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.profiler import profile
 
 from torchtune_gradnorm import clip_grad_norm_, get_total_norm
-from torchtune_gradnorm.core.sums import DETAIL, Tally, local_sums
+from torchtune_gradnorm.monitor.reduce.sums import DETAIL, NormAccumulator, local_sums
 
 import oracle
 from ranks import on_ranks
@@ -85,8 +85,8 @@ def test_sums_of_any_tensors(either_path, shapes, dtypes, exponent, layout):
             tensor = tensor.transpose(0, -1) if layout == "transposed" else tensor[..., ::2]
         tensors.append(tensor)
     wide = [torch.cat([t.double().flatten().abs(), torch.zeros(1)]) for t in tensors]
-    expected = torch.tensor([[len(w) - 1, w @ w, w.sum(), w.max()] for w in wide]).double()
-    one_by_one = Tally(DETAIL)
+    expected = torch.tensor([[w @ w, w.sum(), w.max()] for w in wide]).double()
+    one_by_one = NormAccumulator(DETAIL)
     for tensor in tensors:
         one_by_one.read([tensor])
     for sums in local_sums(tensors, detail=True), one_by_one.table():
@@ -98,10 +98,8 @@ def test_sums_of_any_tensors(either_path, shapes, dtypes, exponent, layout):
 def test_one_bad_element_shows_in_every_sum(bad, dtype, either_path):
     tensor = torch.randn(300_000).to(dtype)
     tensor[123_456] = -bad
-    assert local_sums([tensor], detail=True)[0, 1:].tolist() == pytest.approx(
-        [bad] * 3, nan_ok=True
-    )
-    with pytest.raises(RuntimeError, match="non-finite"):
+    assert local_sums([tensor], detail=True)[0].tolist() == pytest.approx([bad] * 3, nan_ok=True)
+    with pytest.raises(RuntimeError, match="from `parameters` is non-finite, so it cannot be"):
         get_total_norm(tensor, error_if_nonfinite=True)
 
 
@@ -125,6 +123,14 @@ def test_gradients_in_place_of_parameters_are_an_error():
     assert clip_grad_norm_(nn.Linear(2, 2).parameters(), 1.0) == 0
 
 
+@pytest.mark.parametrize("clip", [clip_grad_norm_, torch.nn.utils.clip_grad_norm_])
+def test_a_used_up_generator_warns_as_in_torch(clip):
+    list(parameters := nn.Linear(2, 2).parameters())
+    with pytest.warns(UserWarning, match="`parameters` is an empty generator"):
+        assert clip(parameters, 1.0) == 0
+    assert clip([], 1.0) == 0
+
+
 @pytest.mark.parametrize("limit", [0, -1, math.nan])
 def test_refuses_a_limit_that_is_not_positive(limit):
     with pytest.raises(ValueError, match="max_norm"):
@@ -140,7 +146,7 @@ def test_reads_each_element_once_however_threads_share_the_blocks(monkeypatch, d
         monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
         # Two threads meet inside the middle tensor.
         tables.append(local_sums([whole_numbers, noise, noise], detail=True))
-        assert tables[-1][0].tolist() == [size, wide.square().sum(), wide.sum(), 7]
+        assert tables[-1][0].tolist() == [wide.square().sum(), wide.sum(), 7]
     torch.testing.assert_close(*tables, rtol=1e-13, atol=0)
 
 

@@ -12,8 +12,8 @@ from torch import nn
 
 from torchtune_gradnorm import GradMonitor, Mean
 from torchtune_gradnorm.cli import main
-from torchtune_gradnorm.records import RecordWriter
-from torchtune_gradnorm.report.history import Series
+from torchtune_gradnorm.records.history import Series
+from torchtune_gradnorm.records.writer import RecordWriter
 from torchtune_gradnorm.report.thinning import thin_line, thin_map
 
 HOSTILE = "</script><img src=x onerror=alert(1)><b>\x1b[31m"

@@ -1,21 +1,38 @@
 import math
 import re
+import sys
 from dataclasses import fields
 from pathlib import Path
+from unittest.mock import MagicMock
 
 import pytest
 import torch
+import torch.distributed as dist
 import torchtune
 from omegaconf import OmegaConf
+from torch.torch_version import TorchVersion
 from torchtune._recipe_registry import get_all_recipes
 
 from torchtune_gradnorm import SettingError
-from torchtune_gradnorm.core.options import OPTION_KEYS
-from torchtune_gradnorm.training.settings import COMPONENT_KEYS, KNOWN_KEYS, Settings
-from torchtune_gradnorm.training.spelling import unused_keys
-from torchtune_gradnorm.tune_cli import RECIPES
+from torchtune_gradnorm.cli.tune import RECIPES
+from torchtune_gradnorm.monitor.options import OPTION_KEYS
+from torchtune_gradnorm.training.config.file import read_config
+from torchtune_gradnorm.training.config.settings import KNOWN_KEYS, Settings
+from torchtune_gradnorm.training.config.spelling import unused_keys
 
-from runs import LORA, ROOT, TP_PLAN, assert_agree, attempt, data, stored, train, write_config
+from ranks import launch
+from runs import (
+    COSINE,
+    LORA,
+    TP_PLAN,
+    assert_agree,
+    attempt,
+    data,
+    stored,
+    train,
+    tune,
+    write_config,
+)
 
 STOCK = Path(torchtune.__file__).parent.parent / "recipes"
 
@@ -79,13 +96,13 @@ def test_near_misses_are_refused_with_the_right_name(typed, meant):
 
 def test_other_unknown_keys_are_the_users_own():
     own = (
-        "notes: x\nsave_every_n_steps: 5\ndataset_eval: a\nlog_param_norm: 1\nclip_grad_value: 1\n"
+        "notes: x\nsave_every_n_epochs: 5\ndataset_eval: a\nlog_param_norm: 1\nclip_grad_value: 1\n"
     )
     referred_to = "max_grad_norm: 2\nclip_grad_norm: ${max_grad_norm}"
     assert settings(own + referred_to).options.clip_grad_norm == 2
 
 
-def test_every_stock_config_passes_and_every_key_that_stock_reads_is_read():
+def test_every_stock_config_passes_and_every_key_that_stock_reads_is_known():
     configs = [c for r in get_all_recipes() if r.name in RECIPES for c in r.configs]
     configs = [config for config in configs if not config.name.startswith("gradnorm/")]
     assert len(configs) == 136
@@ -102,11 +119,67 @@ def test_every_stock_config_passes_and_every_key_that_stock_reads_is_read():
 
     stock_source = "".join((STOCK / f"{name}.py").read_text() for name in RECIPES)
     read_by_stock = set(re.findall(r'\bcfg\.(?:get\(\s*")?(\w+)', stock_source)) - {"get"}
-    files = [*ROOT.glob("torchtune_gradnorm/training/*.py"), *ROOT.glob("recipes/*.py")]
-    users = "".join(file.read_text() for file in files if file.name != "settings.py")
-    used = {key.name for key in fields(Settings) if f"settings.{key.name}" in users}
-    used |= {key for key in COMPONENT_KEYS if f'"{key}"' in users}
-    assert read_by_stock - used - set(OPTION_KEYS) == set()
+    assert read_by_stock - set(KNOWN_KEYS) == set()
+
+
+def _keys_that_are_read(folder):
+    """Outside the code that only checks them. The runs take the branches that need other keys."""
+    from test_methods import METHODS
+    from torchtune import training
+
+    from torchtune_gradnorm.training.config import components
+
+    read = set()
+
+    def noting(self, name):
+        caller = sys._getframe(1).f_globals["__name__"]
+        if not caller.endswith((".settings", "dataclasses")):
+            read.add(name)
+        return object.__getattribute__(self, name)
+
+    Settings.__getattribute__ = noting
+    for name in ("build", "find"):
+        function = getattr(components, name)
+        setattr(
+            components,
+            name,
+            lambda key, *a, _f=function, **k: _note_use(read, key) or _f(key, *a, **k),
+        )
+    training.setup_torch_profiler = lambda **_: (
+        read.add("profiler") or (training.DummyProfiler(), MagicMock())
+    )
+    dist.init_process_group("gloo")
+    full = {
+        "lr_scheduler": COSINE,
+        "dataset_val": data(2),
+        "ac_mode": "selective",
+        "profiler": {"enabled": True},
+    }
+    cases = [
+        ("full_finetune_distributed", full),
+        ("full_finetune_distributed", {"tensor_parallel_dim": 2, "tensor_parallel_plan": TP_PLAN}),
+    ]
+    cases += [
+        METHODS["full dpo"],
+        METHODS["qat"],
+        ("knowledge_distillation_distributed", METHODS["distillation"][1]),
+    ]
+    for number, (recipe, changes) in enumerate(cases):
+        config = write_config(
+            folder / f"{number}-{dist.get_rank()}", output_dir=str(folder / str(number)), **changes
+        )
+        assert tune(["run", recipe, "--config", config])[0] is None
+    return read
+
+
+def _note_use(read, key):
+    if sys._getframe(2).f_code.co_name not in ("_refuse_unknown_keywords", "add_section"):
+        read.add(key)
+
+
+def test_every_key_that_we_accept_is_read_by_some_run(tmp_path):
+    read = launch(2, _keys_that_are_read, tmp_path)[0]
+    assert set(KNOWN_KEYS) - set(OPTION_KEYS) - read == set()
 
 
 ADAMW = {"_component_": "torch.optim.AdamW"}
@@ -194,3 +267,34 @@ def test_config_as_windows_saves_it(tmp_path):
         m["clip_factor"] for m in clean
     ]
     assert len(list(tmp_path.glob("gradnorm/*.jsonl"))) == 2
+
+
+def test_offloaded_gradients_are_not_stepped_in_backward_where_torch_reads_them_too_early(
+    monkeypatch,
+):
+    typed = "optimizer_in_bwd: True\nfsdp_cpu_offload: True"
+    monkeypatch.setattr(torch, "__version__", TorchVersion("2.13.0+cpu"))
+    assert settings(typed).fsdp_cpu_offload
+    monkeypatch.setattr(torch, "__version__", TorchVersion("2.12.1+cu130"))
+    with pytest.raises(SettingError, match=r"install torch 2\.13"):
+        settings(typed)
+
+
+@pytest.mark.parametrize("text", ["1.10", "010", "12:30", "on", "1e3", "1_000", "a: b", "run #2"])
+@pytest.mark.parametrize("in_file", [False, True])
+def test_text_stays_as_typed_and_a_quoted_number_is_a_number(tmp_path, monkeypatch, text, in_file):
+    spelled = f"'{text}'" if " " in text else text
+    (tmp_path / "my.yaml").write_text(
+        f"output_dir: {spelled if in_file else 'out'}\noverwrite_output_dir: off\n"
+        "tokenizer:\n  _component_: torchtune_gradnorm.tokenizer.ChatMLTokenizer\n"
+        f"  path: ~/t.json\n  system_prompt: ~/ is home\n  max_seq_len: '64'\n"
+        "dataset:\n  _component_: torchtune_gradnorm.datasets.jsonl_dataset\n"
+        f"  data_files: [{spelled}]\n  packed: off\n"
+    )
+    overrides = [] if in_file else [f"output_dir={text}", f"tokenizer.system_prompt={text}"]
+    monkeypatch.setattr(sys, "argv", ["recipe", "--config", str(tmp_path / "my.yaml"), *overrides])
+    cfg = read_config()
+    assert (cfg.output_dir, cfg.dataset.data_files) == (text, [text])
+    assert cfg.tokenizer.system_prompt == ("~/ is home" if in_file else text)
+    assert (cfg.tokenizer.path, cfg.tokenizer.max_seq_len) == (str(Path.home() / "t.json"), 64)
+    assert cfg.overwrite_output_dir is cfg.dataset.packed is False

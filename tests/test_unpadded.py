@@ -11,8 +11,8 @@ from torchtune.data import padded_collate_sft
 from torchtune.models.llama3_1 import llama3_1
 
 from torchtune_gradnorm.training import Batch
-from torchtune_gradnorm.training.logits import logits_at
-from torchtune_gradnorm.training.unpadded import allow_unpadded, unpadded_inputs
+from torchtune_gradnorm.training.models.logits import logits_at
+from torchtune_gradnorm.training.models.unpadded import allow_unpadded, unpadded_inputs
 
 from runs import SHAPE
 

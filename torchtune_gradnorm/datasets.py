@@ -1,6 +1,8 @@
 """A torchtune dataset for a JSON Lines file of prompts and answers, or of conversations."""
 
+import functools
 import json
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -28,6 +30,12 @@ class Conversations:
 
     def __len__(self) -> int:
         return len(self._conversations)
+
+    def content_digest(self) -> int:
+        """Of every row's text, so that a resume notices any edit."""
+        return functools.reduce(
+            lambda crc, turns: zlib.crc32(ascii(turns).encode(), crc), self._conversations, 0
+        )
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         return self._tokenize({"messages": _messages(self._conversations[index])})

@@ -1,5 +1,8 @@
 """The errors that we raise on purpose. Each message is one line with the cause and the fix."""
 
+# `tune` puts the command as typed here, so that an interrupted rank can say how to resume.
+COMMAND_VARIABLE = "TORCHTUNE_GRADNORM_COMMAND"
+
 
 class GradnormError(Exception):
     """Commands print these as one line, with no traceback."""
@@ -17,7 +20,19 @@ class RecordsError(GradnormError):
     """Stored records or state that cannot be read."""
 
 
-def one_line(error: Exception) -> str:
+class CheckpointError(GradnormError):
+    """Weights or state that cannot be saved, or that are not worth saving."""
+
+
+class Interrupted(GradnormError):
+    """A signal asked the run to stop, and it has saved its state."""
+
+    def __init__(self, message: str, signal: str) -> None:
+        super().__init__(message)
+        self.signal = signal
+
+
+def one_line(error: BaseException) -> str:
     """Another library's message, fit to stand in one of ours."""
     return " ".join(str(error).split())
 

@@ -28,10 +28,10 @@ class _Finder:
         execute = spec.loader.exec_module
 
         def execute_and_extend(module: "Any") -> None:
-            from torchtune_gradnorm import tune_cli
+            from torchtune_gradnorm.cli import tune
 
             execute(module)
-            getattr(tune_cli, _EXTENSIONS[name])(module)
+            getattr(tune, _EXTENSIONS[name])(module)
 
         spec.loader.exec_module = execute_and_extend
         return spec

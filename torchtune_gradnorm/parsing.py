@@ -51,12 +51,12 @@ def fraction(key: str, value: object) -> float:
     return _number(value)
 
 
-def limit(key: str, value: object) -> float | None:
+def limit(key: str, value: object, off: str = "no clipping") -> float | None:
     """A positive number, infinity included, or None for off."""
     if _word(value) in (*_UNSET, *_FALSE):
         return None
     if not _number(value) > 0:
-        raise refusal(key, value, "use a positive number such as 1.0, or null for no clipping.")
+        raise refusal(key, value, f"use a positive number such as 1.0, or null for {off}.")
     return _number(value)
 
 

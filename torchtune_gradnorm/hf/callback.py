@@ -1,28 +1,19 @@
-"""Hands a Trainer's gradients to the core, and the core's metrics to the Trainer's log."""
+"""Drives a `GradMonitor` from a Trainer's loop, and adds its metrics to the Trainer's log."""
 
-import dataclasses
+import contextlib
 import functools
 from collections.abc import Callable, Mapping
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import torch
+from torch import Tensor
 from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCallback
 
-from torchtune_gradnorm.core.group_probe import GroupProbe
-from torchtune_gradnorm.core.inspector import Inspector, Outcome
-from torchtune_gradnorm.core.journal import Journal
-from torchtune_gradnorm.core.layout import Layout, parameter_names
-from torchtune_gradnorm.core.options import Options
-from torchtune_gradnorm.core.ranks import Ranks
-from torchtune_gradnorm.core.sums import local_sums, unscaled
-from torchtune_gradnorm.core.updates import UpdateMetrics
 from torchtune_gradnorm.errors import SettingError
-from torchtune_gradnorm.hf.plain import PlainGradients
+from torchtune_gradnorm.hf.gradients import TrainerGradients
+from torchtune_gradnorm.hf.micro_batches import add_micro_batch, refuse_unfit_for_noise_scale
+from torchtune_gradnorm.monitor import GradientSource, GradMonitor, StepResult
+from torchtune_gradnorm.monitor.options import Options
 from torchtune_gradnorm.parsing import refusal
-
-if TYPE_CHECKING:
-    from torchtune_gradnorm.hf.zero import ZeroGradients
 
 _STATE_KEY = "torchtune_gradnorm"
 _PER_LAYER_PREFIXES = ("l2_norm/", "abs_mean/", "abs_max/", "update_ratio/")
@@ -30,41 +21,37 @@ _TRAINER_KEYS = {"clip_grad_norm": "max_grad_norm", "log_every_n_steps": "loggin
 
 
 def attach(trainer: Trainer, **options: Any) -> None:
-    """Add our metrics and guards to `trainer`, before `train()`. `options` are the config keys."""
+    """Add our metrics and guards to a Trainer. Call it on all ranks, before `train()`.
+
+    Each step gains one all-reduce and one host sync, and optimizer metrics one more of each.
+
+    Args:
+        trainer: It keeps its own `max_grad_norm` and `logging_steps`.
+        options: The monitor's other keys in docs/keys.md, such as `log_layer_norms`.
+
+    Raises:
+        SettingError: Here or in `train()`, for a set-up that cannot give exact values.
+    """
     for key, theirs in _TRAINER_KEYS.items():
         if key in options:
             raise refusal(key, options[key], f"set {theirs} in TrainingArguments instead.")
     if any(isinstance(other, _GradCallback) for other in trainer.callback_handler.callbacks):
         raise SettingError("This trainer is already attached: give all options in one call.")
-    if Options.from_keywords(options).log_noise_scale:
-        _refuse_unfit_for_noise_scale(trainer)
+    parsed = Options.from_keywords(options)
+    if parsed.log_noise_scale:
+        refuse_unfit_for_noise_scale(trainer)
+    if trainer.accelerator.scaler and parsed.on_grad_spike == "skip":
+        fix = "the fp16 loss scaler cannot pass over a finite step; use clip, or bf16."
+        raise refusal("on_grad_spike", "skip", fix)
 
     callback = _GradCallback(trainer, options)
     for printer in trainer.callback_handler.callbacks:
         if isinstance(printer, PrinterCallback | ProgressCallback):
             printer.on_log = functools.partial(_print_without_layers, printer.on_log)
     trainer.add_callback(callback)
-    # No callback event sees the gradient before clipping, or can add to `log_history`.
-    trainer.training_step = functools.partial(callback.training_step, trainer.training_step)
-    trainer.log = functools.partial(callback.log, trainer.log)
-
-
-def _refuse_unfit_for_noise_scale(trainer: Trainer) -> None:
-    args, layout = trainer.args, getattr(trainer.accelerator, "parallelism_config", None)
-    fixes = {
-        "it compares micro-batches; set gradient_accumulation_steps=2 and halve the batch size": (
-            args.gradient_accumulation_steps * args.world_size // trainer.get_tp_size() < 2
-        ),
-        "ranks must weigh tokens alike; set average_tokens_across_devices=True": (
-            args.world_size > 1 and not args.average_tokens_across_devices
-        ),
-        "DataParallel hides each GPU's gradient; launch with torchrun": args.n_gpu > 1,
-        "a sequence split over ranks is no independent group; turn that off": (
-            layout and (layout.cp_enabled or layout.sp_enabled)
-        ),
-    }
-    for fix in filter(fixes.get, fixes):
-        raise refusal("log_noise_scale", True, f"{fix}.")
+    # No callback event sees the gradient before clipping, or a failure, or can add to the log.
+    for name in ("train", "training_step", "log"):
+        setattr(trainer, name, functools.partial(getattr(callback, name), getattr(trainer, name)))
 
 
 def _print_without_layers(on_log: Callable[..., Any], *args: Any, logs: Any, **rest: Any) -> Any:
@@ -73,151 +60,99 @@ def _print_without_layers(on_log: Callable[..., Any], *args: Any, logs: Any, **r
 
 
 class _GradCallback(TrainerCallback):
-    _probe: GroupProbe
+    monitor: GradMonitor
 
-    def __init__(self, trainer: Trainer, keywords: Mapping[str, Any]) -> None:
-        self._trainer, self._keywords = trainer, keywords
-        self._outcome: Outcome | None = None
-        self._is_published = True
-        self._source: PlainGradients | ZeroGradients | None = None
+    def __init__(self, trainer: Trainer, options: Mapping[str, Any]) -> None:
+        self._trainer, self._options = trainer, options
+        self._during_training = contextlib.ExitStack()
+        self._loss: Tensor | None = None  # This rank's, summed over the step's micro-batches.
+
+    def train(self, original: Callable[..., Any], *args: Any, **rest: Any) -> Any:
+        with self._during_training:
+            return original(*args, **rest)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        trainer = self._trainer
-        options = Options(**self._keywords, log_every_n_steps=state.logging_steps or 1)
-        if self._source:  # An earlier `train()`.
-            self._probe.close()
-        if trainer.is_deepspeed_enabled:
-            from torchtune_gradnorm.hf.zero import zero_gradients
-
-            self._source = zero_gradients(trainer.deepspeed)
-            self._source.install(self._inspect, self._measure_updates)
-        else:
-            self._source = PlainGradients(trainer, options)
-
-        ranks, names = Ranks.of(None, args.device), parameter_names(trainer.model)
-        parameters = self._source.parameters
-        self._layout = Layout(
-            [names[p] for p in parameters], self._source.sizes, options.grad_stats_by
+        trainer, self._loss = self._trainer, None
+        self._during_training.close()  # `auto_find_batch_size` begins again within one `train()`.
+        self.monitor = monitor = GradMonitor(
+            trainer.model,
+            trainer.optimizer,
+            source=self._source(),
+            output_dir=args.output_dir,
+            log_every_n_steps=state.logging_steps or 1,
+            **self._options,
         )
-        self._inspector, self._updates = Inspector(options, ranks), UpdateMetrics(ranks)
-        self._probe = GroupProbe(trainer.model, self._inspector)
-        self._probe.paused = True  # Outside `training_step`.
-        if options.log_noise_scale:
-            self._probe.watch(parameters)
-        facts = dataclasses.asdict(options) | {"clip_grad_norm": args.max_grad_norm or None}
-        self._journal = Journal(ranks, Path(args.output_dir), facts)
-        if saved := state.stateful_callbacks.get(_STATE_KEY):
-            self._inspector.load_state_dict(saved)
-            self._journal.resume(saved["run_id"])
-        self._inspector.steps, self._outcome = state.global_step, None
+        monitor.journal.facts |= {
+            "clip_grad_norm": args.max_grad_norm or None,
+            "planned_steps": state.max_steps,
+        }
+        saved = state.stateful_callbacks.get(_STATE_KEY) or monitor.state_dict()
+        monitor.load_state_dict(saved | {"steps": state.global_step})
+
+        backward = trainer.accelerator.backward
+        trainer.accelerator.backward = functools.partial(self._backward, backward)
+        self._during_training.callback(setattr, trainer.accelerator, "backward", backward)
+        self._during_training.enter_context(monitor.paused())
+        self._during_training.push(lambda _kind, error, _trace: monitor.journal.end_by(error))
+
+    def _source(self) -> GradientSource:
+        if not self._trainer.is_deepspeed_enabled:
+            return TrainerGradients(self._trainer)
+        from torchtune_gradnorm.deepspeed.zero import zero_gradients
+
+        source = zero_gradients(self._trainer.deepspeed)
+        source.surround_step(self._before_step, self._after_step)
+        return source
 
     def training_step(
         self, original: Callable[..., Any], model: Any, inputs: Any, num_items_in_batch: Any = None
     ) -> Any:
-        self._probe.paused = False
-        if self._inspector.wants_groups:
-            self._count(inputs, is_token_weighted=num_items_in_batch is not None)
-        loss = original(model, inputs, num_items_in_batch)
-        self._probe.paused = True
-        if isinstance(self._source, PlainGradients) and self._trainer.accelerator.sync_gradients:
-            self._source.enforce(self._inspect())  # They are now reduced, and not yet clipped.
+        trainer = self._trainer
+        with self.monitor.paused(False):
+            if self.monitor.wants_micro_batches:
+                add_micro_batch(
+                    self.monitor, trainer, inputs, counts_tokens=num_items_in_batch is not None
+                )
+            loss = original(model, inputs, num_items_in_batch)
+        if trainer.accelerator.sync_gradients and not trainer.is_deepspeed_enabled:
+            self._before_step()  # The gradients are now reduced, and not yet clipped.
         return loss
 
-    def _count(self, inputs: Any, is_token_weighted: bool) -> None:
-        trainer = self._trainer
-        labels = (
-            inputs.get("shift_labels", inputs.get("labels"))
-            if isinstance(inputs, Mapping)
-            else None
-        )
-        if not isinstance(labels, torch.Tensor):
-            fix = "the batches have no labels, so we cannot tell what each weighs; turn it off."
-            raise refusal("log_noise_scale", True, fix)
-        shifts = "shift_labels" not in inputs and trainer._loss_shifts_labels
-        tokens = int((labels[..., 1:] if shifts else labels).ne(-100).sum())
-        # Without a token count the Trainer gives each micro-batch the same share of the loss.
-        by_tokens = is_token_weighted and trainer.loss_is_scaled_for_ga is not False
-        weight = tokens if by_tokens else trainer.args.per_device_train_batch_size
-        # A padding-free batch is one row, in which each sample starts at position 0.
-        starts = inputs.get("position_ids") if len(labels) == 1 else None
-        samples = len(labels) if starts is None else int(starts.eq(0).sum())
-        self._probe.add_micro_batch(weight, tokens, samples)
+    def _backward(self, original: Callable[..., Any], loss: Tensor, **rest: Any) -> Any:
+        """DeepSpeed steps in here, before `training_step` returns the loss."""
+        self._loss = loss.detach().float() + (0 if self._loss is None else self._loss)
+        return original(loss, **rest)
 
-    @torch.no_grad()
-    def _inspect(self) -> Outcome:
-        assert self._source
-        inspector, scale, sums = self._inspector, self._source.loss_scale(), None
-        if inspector.wants_norm or isinstance(scale, torch.Tensor) or scale != 1:
-            sums = local_sums(self._source.gradients(), detail=inspector.wants_detail)
-            sums = unscaled(sums, scale)
-        groups = self._probe.take() if inspector.wants_groups else None
-        self._outcome = inspector.inspect(self._layout, sums, groups=groups, loss_scale=scale)
-        self._is_published = False
-        if self._outcome.error:
-            self._publish()
-        return self._outcome
+    def _before_step(self) -> bool:
+        loss, self._loss = self._loss, None
+        means = {"loss": loss, "lr": self._trainer.optimizer.param_groups[0]["lr"]}
+        return self.monitor.before_step({k: v for k, v in means.items() if v is not None})
+
+    def _after_step(self) -> StepResult:
+        self.monitor.after_step()
+        return self.monitor.result
 
     def on_optimizer_step(self, *_: Any, **__: Any) -> None:
-        if isinstance(self._source, PlainGradients):
-            self._measure_updates()
-
-    def _measure_updates(self) -> None:
-        assert self._source and self._outcome
-        outcome, options = self._outcome, self._inspector.options
-        if (
-            options.log_optimizer_metrics
-            and options.measures_stats(outcome.step)
-            and not outcome.skipped
-        ):
-            optimizer, weights, stepped = self._source.stepped_state()
-            outcome.metrics |= self._updates.measure(self._layout, [optimizer], weights, stepped)
+        if not self._trainer.is_deepspeed_enabled:
+            self.monitor.after_step()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        assert self._outcome
-        run = {"run_id": self._journal.run_id}
-        state.stateful_callbacks[_STATE_KEY] = self._inspector.state_dict() | run
-        outcome = self._outcome
+        state.stateful_callbacks[_STATE_KEY] = self.monitor.state_dict()
+        result = self.monitor.result
         if args.logging_strategy == "steps":
-            is_due = outcome.should_log
+            control.should_log |= result.should_log
         else:  # Each log of the Trainer's restarts its mean loss, so ask for no more than we need.
-            is_due = outcome.skipped or self._inspector.options.measures_stats(outcome.step)
-        if is_due:
-            control.should_log = True  # `log` publishes it, with the Trainer's loss.
-        else:
-            self._publish()
+            control.should_log |= result.skipped or self.monitor.options.measures_stats(result.step)
 
     def log(
         self, original: Callable[..., Any], logs: dict[str, Any], *args: Any, **rest: Any
     ) -> Any:
-        if (outcome := self._outcome) and "loss" in logs:
-            logs.update(outcome.metrics)
-            theirs = {"loss": logs["loss"], "lr": logs.get("learning_rate")}
-            self._store({key: value for key, value in theirs.items() if value is not None})
-        elif outcome and "eval_loss" in logs:
-            self._store_apart({"eval_loss": logs["eval_loss"]})
+        if hasattr(self, "monitor") and self.monitor.metrics:
+            if "loss" in logs:
+                logs.update(
+                    {k: v for k, v in self.monitor.metrics.items() if k not in ("loss", "lr")}
+                )
+                self.monitor.log_latest()
+            elif "eval_loss" in logs:
+                self.monitor.journal.record_metrics({"eval_loss": logs["eval_loss"]})
         return original(logs, *args, **rest)
-
-    def on_train_end(self, *_: Any, **__: Any) -> None:
-        if self._outcome:
-            self._store({})  # A run may be shorter than `logging_steps`.
-
-    def _store(self, theirs: dict[str, float]) -> None:
-        """The Trainer's metrics with the latest step's, unless those are stored already."""
-        assert self._outcome
-        outcome, was_due = self._outcome, self._outcome.should_log
-        outcome.should_log = True
-        self._inspector.restart_largest()
-        if self._is_published:
-            self._store_apart(theirs if was_due else theirs | outcome.metrics)
-        else:
-            outcome.metrics = theirs | outcome.metrics
-            self._publish()
-
-    def _store_apart(self, metrics: dict[str, float]) -> None:
-        step = self._inspector.steps
-        self._journal.publish(Outcome(step=step, metrics=metrics, should_log=bool(metrics)))
-
-    def _publish(self) -> None:
-        if self._outcome and not self._is_published:
-            self._is_published = True
-            self._journal.publish(self._outcome)

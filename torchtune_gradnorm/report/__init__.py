@@ -6,9 +6,9 @@ from pathlib import Path
 import jinja2
 from plotly.offline import get_plotlyjs
 
-from torchtune_gradnorm.records import FOLDER
-from torchtune_gradnorm.report.findings import findings
-from torchtune_gradnorm.report.history import History
+from torchtune_gradnorm.analysis.findings import findings
+from torchtune_gradnorm.records.format import FOLDER
+from torchtune_gradnorm.records.history import History
 from torchtune_gradnorm.report.plots import plots
 
 MOST_TERMINAL_DETAILS = 10

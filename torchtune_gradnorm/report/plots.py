@@ -8,9 +8,9 @@ import numpy as np
 import plotly.graph_objects as go
 from plotly.colors import hex_to_rgb
 
-from torchtune_gradnorm.incident import printable
-from torchtune_gradnorm.report.findings import error_band
-from torchtune_gradnorm.report.history import History, Series
+from torchtune_gradnorm.analysis.findings import error_band
+from torchtune_gradnorm.records.history import History, Series
+from torchtune_gradnorm.records.incident import printable
 from torchtune_gradnorm.report.thinning import thin_line, thin_map
 
 _COLOURS = ("#2563eb", "#d97706", "#059669", "#9333ea", "#0891b2", "#be185d", "#57534e")
@@ -34,7 +34,7 @@ def plots(runs: Sequence[History]) -> list[Plot]:
     return [
         *result,
         _overlay("Update ratio: the layers' median and range", _OPTIMIZER_FLAG, runs, _ratios),
-        _overlay("Noise scale in samples, within two errors", _NOISE_FLAG, runs, _noise),
+        _overlay("Noise scale in samples, with its 95% interval", _NOISE_FLAG, runs, _noise),
     ]
 
 

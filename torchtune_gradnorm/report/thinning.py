@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from torchtune_gradnorm.report.history import Series
+from torchtune_gradnorm.records.history import Series
 
 LINE_BUCKETS = 1500
 MAP_COLUMNS = 400

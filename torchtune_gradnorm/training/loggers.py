@@ -1,9 +1,49 @@
 """Sending a step's metrics to the config's `metric_logger`."""
 
-from collections.abc import Mapping
+import contextlib
+import logging
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+from omegaconf import DictConfig
 from torchtune.training.metric_logging import TensorBoardLogger
+
+from torchtune_gradnorm.errors import Interrupted, one_line
+
+
+class MetricLogger:
+    """The config's `metric_logger`, whose failure costs a warning and never the run."""
+
+    def __init__(self, logger: Any, cfg: DictConfig) -> None:
+        self._logger, self._has_warned = logger, False
+        with self._surviving():
+            logger.log_config(cfg)
+
+    def log(self, metrics: Mapping[str, float], step: int) -> None:
+        with self._surviving():
+            log_metrics(self._logger, dict(metrics), step)
+
+    def close(self, error: BaseException | None) -> None:
+        """torchtune's `close` alone would mark a failed W&B or MLflow run as finished."""
+        with self._surviving():
+            if error and (wandb := getattr(self._logger, "_wandb", None)):
+                wandb.finish(exit_code=1)
+            if error and (mlflow := getattr(self._logger, "_mlflow", None)):
+                was_stopped = isinstance(error, Interrupted | KeyboardInterrupt)
+                mlflow.end_run(status="KILLED" if was_stopped else "FAILED")
+            self._logger.close()
+
+    @contextlib.contextmanager
+    def _surviving(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not self._has_warned:
+                self._has_warned = True
+                logging.getLogger(__name__).warning(
+                    f"warning: the metric_logger failed ({type(error).__name__}: "
+                    f"{one_line(error)}). Training goes on, and the records hold every metric."
+                )
 
 
 def log_metrics(logger: Any, metrics: Mapping[str, float], step: int) -> None:

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from torchtune import training
 from torchtune.data import CROSS_ENTROPY_IGNORE_IDX
 
-from torchtune_gradnorm.core import Mean
+from torchtune_gradnorm.monitor import Mean
 from torchtune_gradnorm.parsing import refusal
-from torchtune_gradnorm.training.batch import Batch
-from torchtune_gradnorm.training.logits import Logits, all_logits, logits_at
+from torchtune_gradnorm.training.data.batch import Batch
+from torchtune_gradnorm.training.models.logits import Logits, all_logits, logits_at
 from torchtune_gradnorm.training.run import Run
 
 # Each chunk reads the whole output weight and makes a gradient of that size. So a chunk takes as
@@ -45,7 +45,7 @@ def predict(model: nn.Module, batch: Batch, *losses: TokenLoss) -> tuple[Logits,
     """The logits and their labels, in the form that `losses` take: in chunks, or flat.
 
     With torchtune's or torch's losses there is one row for each target, and none for prompts or
-    padding. With `batch.tokens` at 0 there is one stand-in row, so that no loss divides by zero.
+    padding. With `batch.tokens` at 0 there is one dummy row, so that no loss divides by zero.
     """
     first = losses[0]
     for loss in losses[1:]:

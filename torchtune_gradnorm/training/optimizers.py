@@ -1,27 +1,26 @@
 """The config's optimizer and schedule, with a state that loads on any number of ranks."""
 
+import copy
 import warnings
-from collections.abc import Iterable
-from typing import Any, cast
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
-import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_map_only
 from torchtune import training
 
-from torchtune_gradnorm.core.layout import clean_name, parameter_names
-from torchtune_gradnorm.parsing import is_unset, refusal
+from torchtune_gradnorm.monitor.names import parameter_names
+from torchtune_gradnorm.parsing import is_unset
+from torchtune_gradnorm.training.checkpoint.fingerprint import EXECUTION_KEYS, TUNABLE_KEYS
 from torchtune_gradnorm.training.run import Run
 
 
 class Optimizers:
     """`all` has one optimizer, or with `optimizer_in_bwd` one for each parameter."""
 
-    def __init__(self, run: Run, model: nn.Module, *, steps_done: int, total_steps: int) -> None:
-        self._run, self._names = run, parameter_names(model)
+    def __init__(self, run: Run, model: nn.Module, planned_steps: int) -> None:
+        self._run, self._names, self._planned_steps = run, parameter_names(model), planned_steps
         trained = [parameter for parameter in self._names if parameter.requires_grad]
         self.all: list[Optimizer]
         if run.settings.optimizer_in_bwd:
@@ -29,17 +28,19 @@ class Optimizers:
             training.register_optim_in_bwd_hooks(model, dict(zip(trained, self.all, strict=True)))
         else:
             self.all = [run.build("optimizer", _by_mesh(trained))]
-        if training.OPT_KEY in run.saved:
-            self._load(run.saved.pop(training.OPT_KEY))
+        first = next(iter(self._groups()))
+        self._configured = {key: copy.deepcopy(first[key]) for key in TUNABLE_KEYS if key in first}
+        self._start_schedule(0)
 
+    def _start_schedule(self, steps_done: int) -> None:
         self._scheduler = None
-        if not is_unset(run.cfg.get("lr_scheduler")):
+        if not is_unset(self._run.cfg.get("lr_scheduler")):
             for group in self._groups():
-                group.setdefault("initial_lr", float(group["lr"]))
-            self._scheduler = run.build(
+                group["initial_lr"] = float(self._configured["lr"])
+            self._scheduler = self._run.build(
                 "lr_scheduler",
                 self.all[0],
-                num_training_steps=total_steps,
+                num_training_steps=self._planned_steps,
                 last_epoch=steps_done - 1,
             )
             self._share_lr()
@@ -67,83 +68,43 @@ class Optimizers:
             _set_lr(optimizer.param_groups[0], self.lr)
 
     def state_dict(self) -> dict[str, Any]:
-        """Whole tensors by parameter name, on the first rank's CPU. Call it on all ranks."""
+        """This rank's live state by parameter name, and the settings that all groups share."""
         state = {}
         for optimizer in self.all:
             parameters = _parameters(optimizer)
             for index, entry in sorted(optimizer.state_dict()["state"].items()):
-                whole = {key: self._gathered(optimizer, value) for key, value in entry.items()}
-                state[self._names[parameters[index]]] = whole
-        group = self.all[0].state_dict()["param_groups"][0] | {"params": [*self._names.values()]}
-        return {"state": state, "param_groups": [group]}
+                state[self._names[parameters[index]]] = entry
+        group = self.all[0].state_dict()["param_groups"][0]
+        return {"state": state, "settings": {k: v for k, v in group.items() if k != "params"}}
 
-    def _gathered(self, optimizer: Optimizer, value: Any) -> Any:
-        world = self._run.world
-        if isinstance(value, DTensor):
-            if type(optimizer).__module__.startswith("torchao."):
-                # Low-bit shards cannot be joined, so each rank's is kept as it is.
-                shards = [None] * world.size if world.is_first else None
-                dist.gather_object(value.to_local().cpu(), shards, dst=0)
-                return shards
-            value = cast(DTensor, value.to(world.device)).full_tensor()
-        return tree_map_only(Tensor, Tensor.cpu, value) if world.is_first else None
-
-    def _load(self, saved: dict[str, Any]) -> None:
-        """Stock keys its state by position or by name, in one optimizer or one a parameter."""
-        parts = [(saved, [*self._names.values()])]
-        if "param_groups" not in saved:
-            parts = [(part, [clean_name(name)]) for name, part in saved.items()]
-        state = {
-            names[int(key)] if str(key).isdigit() else key: entry
-            for part, names in parts
-            for key, entry in part["state"].items()
-        }
-        # How the step is run is the config's choice, since the device may have changed.
-        chosen = ("params", "fused", "foreach", "capturable")
-        settings = {k: v for k, v in parts[0][0]["param_groups"][0].items() if k not in chosen}
-        self._leave_out_what_the_config_changed(settings)
+    def clear(self) -> None:
+        """Free the state, so that loading another needs no room for both."""
         for optimizer in self.all:
+            optimizer.state.clear()
+
+    def load_state_dict(self, saved: Mapping[str, Any], steps_done: int) -> None:
+        """The schedule has no state of its own, and follows from `steps_done`."""
+        settings = {k: v for k, v in saved["settings"].items() if k not in EXECUTION_KEYS}
+        self._say_what_the_config_changed(settings)
+        for optimizer in self.all:
+            names = [self._names[parameter] for parameter in _parameters(optimizer)]
             own = {
-                index: {
-                    k: self._scattered(parameter, v)
-                    for k, v in state[self._names[parameter]].items()
-                }
-                for index, parameter in enumerate(_parameters(optimizer))
-                if self._names[parameter] in state
+                at: saved["state"][name] for at, name in enumerate(names) if name in saved["state"]
             }
-            groups = [group | settings for group in optimizer.state_dict()["param_groups"]]
+            groups = [
+                group | settings | copy.deepcopy(self._configured)
+                for group in optimizer.state_dict()["param_groups"]
+            ]
             optimizer.load_state_dict({"state": own, "param_groups": groups})
+        self._start_schedule(steps_done)
 
-    def _leave_out_what_the_config_changed(self, saved: dict[str, Any]) -> None:
-        """A lower learning rate is the usual way on from a run that diverged."""
-        before, now = (
-            saved | {"lr": saved.get("initial_lr", saved["lr"])},
-            next(iter(self._groups())),
-        )
-        for key in ("lr", "betas", "eps", "weight_decay", "momentum"):
-            if key in before and key in now and not _same(before[key], now[key]):
+    def _say_what_the_config_changed(self, saved: dict[str, Any]) -> None:
+        before = saved | {"lr": saved.pop("initial_lr", saved["lr"])}
+        for key, now in self._configured.items():
+            if key in before and not _same(before[key], now):
                 self._run.say(
-                    f"Using the config's optimizer.{key}={now[key]}, "
-                    f"not the checkpoint's {before[key]}."
+                    f"Using the config's optimizer.{key}={now}, not the checkpoint's {before[key]}."
                 )
-                del saved[key]
-                if key == "lr":
-                    saved.pop("initial_lr", None)
-
-    def _scattered(self, parameter: Any, value: Any) -> Any:
-        world = self._run.world
-        if isinstance(value, list):
-            if len(value) != world.size:
-                fix = f"a low-bit optimizer's state cannot be cut anew; use {len(value)} ranks."
-                raise refusal("resume_from_checkpoint", True, fix)
-            own, layout = value[world.ranks.rank], (parameter.device_mesh, parameter.placements)
-            return DTensor.from_local(
-                own, *layout, shape=parameter.shape, stride=parameter.stride()
-            )
-        if isinstance(parameter, DTensor) and getattr(value, "shape", None) == parameter.shape:
-            layout = parameter.device_mesh, parameter.placements
-            return distribute_tensor(value, *layout, src_data_rank=None)
-        return value
 
 
 def _parameters(optimizer: Optimizer) -> list[Tensor]:

@@ -13,7 +13,7 @@ class Profiler:
         self._profiler, self._steps, self._recorded = training.DummyProfiler(), 0, range(0)
         if keywords.get("enabled"):
             self._profiler, chosen = training.setup_torch_profiler(**keywords)
-            if chosen.profile_memory and world.is_first and world.device.type == "cuda":
+            if chosen.profile_memory and world.is_rank_zero and world.device.type == "cuda":
                 first = chosen.wait_steps + chosen.warmup_steps
                 self._recorded = range(first, first + chosen.active_steps)
 

@@ -1,38 +1,28 @@
 """Finding the sample behind a skipped step, by running parts of that step again."""
 
-import contextlib
+import dataclasses
 import functools
 import itertools
 import math
-import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from torchtune_gradnorm.core import get_total_norm
-from torchtune_gradnorm.core.inspector import LARGEST_USABLE_NORM
-from torchtune_gradnorm.incident import Incident
-from torchtune_gradnorm.training.batch import Batch
-from torchtune_gradnorm.training.data import Data, Sample, is_pack
+from torchtune_gradnorm.monitor import clip_grad_norm_
+from torchtune_gradnorm.monitor.guards import LARGEST_USABLE_NORM
+from torchtune_gradnorm.records.incident import Incident
+from torchtune_gradnorm.training.data.batch import Batch
+from torchtune_gradnorm.training.data.loader import Data, is_pack
+from torchtune_gradnorm.training.data.prefetch import Sample
+from torchtune_gradnorm.training.randomness import random_state_kept
 from torchtune_gradnorm.training.run import Run
 
 FREE_REPLAYS = 20
 STEPS_PER_FURTHER_REPLAY = 100
 TEXT_LENGTH = 200
-
-
-@contextlib.contextmanager
-def random_state_kept(device: torch.device) -> Iterator[None]:
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    devices = [] if device.type == "cpu" else [device]
-    with torch.random.fork_rng(devices, device_type=device.type):
-        yield
-    random.setstate(python_state)
-    np.random.set_state(numpy_state)
 
 
 class Replayer:
@@ -42,33 +32,39 @@ class Replayer:
         self, run: Run, model: nn.Module, data: Data, summed_loss: Callable[[Batch], Any]
     ) -> None:
         self._run, self._model, self._data, self._summed_loss = run, model, data, summed_loss
-        self.replays = 0
+        self._replays = 0
 
-    def explain(self, incident: Incident, indices: Sequence[int], weight: int) -> None:
-        """Fill in `replay` and `culprit`. Call it on all ranks, with no gradients held."""
-        if self.replays >= FREE_REPLAYS + incident.step // STEPS_PER_FURTHER_REPLAY:
-            incident.replay = "over_budget"
-            return
-        self.replays += 1
+    def explain(self, incident: Incident, indices: Sequence[int], weight: int) -> Incident:
+        """On all ranks: `incident` with its `replay` and `culprit`. It zeroes the gradients."""
+        if self._replays >= FREE_REPLAYS + incident.step // STEPS_PER_FURTHER_REPLAY:
+            return dataclasses.replace(incident, replay="over_budget")
+        self._replays += 1
+        self._model.zero_grad(set_to_none=True)
         with random_state_kept(self._run.world.device):
-            samples = [self._data.train[index] for index in indices]
-            at = self._loudest(samples)
+            samples = self._data.samples(self._data.train, indices)
+            at = self._largest_gradient(samples)
             suspect, others = samples[at], samples[:at] + samples[at + 1 :]
             found = {"index": indices[at]}
             if is_pack(suspect):
                 sequences = self._unpack(suspect)
-                part = self._loudest(sequences)
+                part = self._largest_gradient(sequences)
                 found = {"index": self._index_in_source(indices[at], part), "pack": indices[at]}
                 suspect, others = sequences[part], others + sequences[:part] + sequences[part + 1 :]
 
             # To be at fault a sample must carry the incident, and the step be sound without it.
             bar = weight * (incident.norm or LARGEST_USABLE_NORM) / 2
             if self._norm([suspect]) >= bar > self._norm(others):
-                incident.replay, incident.culprit = "culprit", found | {"text": self._text(suspect)}
-            else:
-                incident.replay = "no_culprit"
+                culprit = found | {"text": self._text(suspect)}
+                return dataclasses.replace(incident, replay="culprit", culprit=culprit)
+            return dataclasses.replace(incident, replay="no_culprit")
 
-    def _loudest(self, samples: Sequence[Sample]) -> int:
+    def state_dict(self) -> dict[str, int]:
+        return {"replays": self._replays}
+
+    def load_state_dict(self, state: Mapping[str, int]) -> None:
+        self._replays = state["replays"]
+
+    def _largest_gradient(self, samples: Sequence[Sample]) -> int:
         low, high = 0, len(samples)
         while high - low > 1:
             middle = (low + high) // 2
@@ -83,8 +79,9 @@ class Replayer:
         scale = self._run.world.dp_size
         for part, counts in self._data.once_each(samples, self._run.settings.batch_size):
             (self._summed_loss(self._data.collate(part)) * (scale if counts else 0)).backward()
-        gradients = [p.grad for p in self._model.parameters() if p.grad is not None]
-        norm = float(get_total_norm(gradients))
+        norm = float(
+            clip_grad_norm_([p for p in self._model.parameters() if p.requires_grad], math.inf)
+        )
         self._model.zero_grad(set_to_none=True)
         return math.inf if math.isnan(norm) else norm
 

@@ -1,30 +1,46 @@
-"""A run's lifetime, progress and logging. It knows nothing of the model."""
+"""A run's lifetime, progress and logging."""
 
+import contextlib
 import dataclasses
 import logging
-import random
 from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
-import torch
 from omegaconf import DictConfig
+from torch import nn
 from torchtune import training
 from tqdm import tqdm
 
-from torchtune_gradnorm.core.inspector import Outcome
-from torchtune_gradnorm.core.journal import Journal
+from torchtune_gradnorm.errors import CheckpointError, Interrupted, NonFiniteGradientError
+from torchtune_gradnorm.monitor import StepResult
+from torchtune_gradnorm.monitor.journal import Journal
+from torchtune_gradnorm.monitor.names import parameter_names
 from torchtune_gradnorm.parsing import refusal
-from torchtune_gradnorm.training import components
-from torchtune_gradnorm.training.checkpoint_folder import OUR_STATE, CheckpointFolder
-from torchtune_gradnorm.training.loggers import log_metrics
+from torchtune_gradnorm.training.checkpoint import resume
+from torchtune_gradnorm.training.checkpoint.fingerprint import (
+    EXECUTION_KEYS,
+    TUNABLE_KEYS,
+    Fingerprint,
+)
+from torchtune_gradnorm.training.checkpoint.folder import OutputFolder
+from torchtune_gradnorm.training.checkpoint.saver import Saver
+from torchtune_gradnorm.training.checkpoint.step_state import StepCheckpoint
+from torchtune_gradnorm.training.config import components
+from torchtune_gradnorm.training.config.settings import Settings
+from torchtune_gradnorm.training.loggers import MetricLogger
 from torchtune_gradnorm.training.profiling import Profiler
-from torchtune_gradnorm.training.settings import Settings
+from torchtune_gradnorm.training.progress import Progress
+from torchtune_gradnorm.training.randomness import seed_all
 from torchtune_gradnorm.training.world import World
 
+if TYPE_CHECKING:
+    from torchtune_gradnorm.training.trainer import Trainer
+
 logger = logging.getLogger(__name__)
+
+_KEPT_ON_RESUME = (training.SEED_KEY, training.MAX_STEPS_KEY)
 
 
 class Run:
@@ -34,7 +50,9 @@ class Run:
         cfg: The whole config, your own keys included.
         settings: Its plain keys, typed and checked.
         world: The device, the dtype and the ranks.
-        saved: The recipe state that this run resumes from. Empty in a new run.
+        progress: The epoch, and how many of its batches are done.
+        resumed: The checkpoint that this run resumes from, until `Trainer` has loaded it.
+        inputs: The folders that weights are read from, which are never set aside.
     """
 
     def __init__(self, cfg: DictConfig, name: str) -> None:
@@ -44,22 +62,29 @@ class Run:
         self.say(f"Running {whose} {name} recipe on {self.world.size} x {self.world.device.type}.")
         components.refuse_unknown(cfg)
         logging.getLogger("torchtune.utils._logging").setLevel(logging.WARNING)
+        micro_batches = self.settings.gradient_accumulation_steps * self.world.dp_size
+        self.samples_per_step = self.settings.batch_size * micro_batches
 
         checkpointer = cfg.get("checkpointer") or {}
-        folder = checkpointer.get("output_dir", self.settings.output_dir)
-        self.folder = CheckpointFolder(Path(folder), self.world)
-        self.saved: dict[str, Any] = {}
-        if self.settings.resume_from_checkpoint:
-            self._resume(self.folder.load_state(checkpointer.get("recipe_checkpoint")))
-        self.first_epoch: int = self.saved.get(training.EPOCHS_KEY, 0)
+        self.folder = OutputFolder(
+            Path(checkpointer.get("output_dir", self.settings.output_dir)), self.world
+        )
+        self.inputs: set[Path] = set()
+        self.progress = Progress()
+        self.resumed = resume.find_checkpoint(
+            self.settings.resume_from_checkpoint,
+            self.folder,
+            self.world,
+            checkpointer.get("recipe_checkpoint"),
+            self.say,
+        )
+        self._take_over(self.resumed)
         if (self.settings.seed or 0) >= 2**32 - self.world.size:
             raise refusal("seed", self.settings.seed, "use a number below 4 billion.")
         self.seed: int = training.set_seed(
             self.settings.seed, self.settings.cudnn_deterministic_mode
         )
 
-        micro_batches = self.settings.gradient_accumulation_steps * self.world.dp_size
-        self.samples_per_step = self.settings.batch_size * micro_batches
         facts = dataclasses.asdict(self.settings.options) | {
             "recipe": name,
             "dtype": self.settings.dtype,
@@ -68,23 +93,49 @@ class Run:
             "seed": self.seed,
         }
         self.journal = Journal(self.world.ranks, self.settings.output_dir, facts)
-        self.journal.resume(self.saved.get(OUR_STATE, {}).get("run_id"))
-        self._metric_logger = self.build("metric_logger") if self.world.is_first else None
-        if self._metric_logger:
-            self._metric_logger.log_config(cfg)
+        self.saver = Saver(self.settings, self.world, self.folder.path)
+        self._metric_logger: MetricLogger | None = None
+        self.world.on_rank_zero(self._open_metric_logger)
         self._profiler = Profiler(cfg.get("profiler"), self.world)
         self._bar = tqdm(disable=True)
+        self._has_begun = False
 
-    def _resume(self, saved: dict[str, Any]) -> None:
-        if (done := saved[training.EPOCHS_KEY]) >= self.settings.epochs:
-            fix = f"the checkpoint has already run {done}; ask for more."
-            raise refusal("epochs", self.settings.epochs, fix)
-        kept = {key: saved[key] for key in (training.SEED_KEY, training.MAX_STEPS_KEY)}
+    def _open_metric_logger(self) -> None:
+        self._metric_logger = MetricLogger(self.build("metric_logger"), self.cfg)
+
+    def _take_over(self, checkpoint: resume.Checkpoint | None) -> None:
+        """Refuse a checkpoint of another run, and keep what a resume must not change."""
+        manifest = checkpoint.manifest() if checkpoint else {}
+        self.fingerprint = Fingerprint(manifest.get("fingerprint", {}))
+        self.fingerprint.add(
+            "the global batch (batch_size x gradient_accumulation_steps x ranks)",
+            self.samples_per_step,
+        )
+        self.fingerprint.add("shuffle", self.settings.shuffle)
+        for key in ("model", "teacher_model", "optimizer"):
+            may_change = (*TUNABLE_KEYS, *EXECUTION_KEYS) if key == "optimizer" else ()
+            self.fingerprint.add_section(key, self.cfg.get(key), may_change=may_change)
+        if not checkpoint:
+            return
+
+        self.progress = resume.progress_after(checkpoint, self.folder)
+        if (done := self.progress.epoch) >= self.settings.epochs and not self._is_requeued():
+            raise refusal(
+                "epochs",
+                self.settings.epochs,
+                f"the checkpoint has already run {done}; ask for more.",
+            )
+        kept = {key: manifest[key] for key in _KEPT_ON_RESUME}
         for key, value in kept.items():
             if getattr(self.settings, key) not in (None, value):
                 self.say(f"Keeping the checkpoint's {key}={value}, not the config's.")
-        self.settings, self.saved = dataclasses.replace(self.settings, **kept), saved
-        self.say(f"Resuming after {done} of {self.settings.epochs} epochs.")
+        self.settings = dataclasses.replace(self.settings, **kept)
+        steps = f" and {n} steps" if (n := self.progress.batches_done) else ""
+        self.say(f"Resuming after {done} of {self.settings.epochs} epochs{steps}.")
+
+    def _is_requeued(self) -> bool:
+        """A job with `auto` may be started again after its end, and then has nothing left to do."""
+        return self.settings.resume_from_checkpoint == "auto"
 
     def build(self, key: str, *args: Any, **kwargs: Any) -> Any:
         """The config's component `key`, as `torchtune.config.instantiate` builds it."""
@@ -92,45 +143,114 @@ class Run:
 
     def say(self, line: str) -> None:
         """Print a line once, not once a rank."""
-        if self.world.is_first:
+        if self.world.is_rank_zero:
             logger.info(line)
 
+    def seed_step(self) -> None:
+        """Dropout then goes on after a resume as it would have, with no random state to store."""
+        seed_all(self.seed, self.progress.epoch, self.progress.batches_done, self.world.dp_rank)
+
+    def begin(self, trainer: "Trainer", model: nn.Module) -> None:
+        """`Trainer` calls this when all is built, and so no setting can be refused any more."""
+        settings, resumed, progress = self.settings, self.resumed, self.progress.state_dict()
+        self.journal.facts["planned_steps"] = settings.epochs * trainer.steps_per_epoch
+        fresh = trainer.state_dict()
+        if isinstance(resumed, StepCheckpoint):
+            state = resumed.load(fresh["model"], self.world, self.saver.ranks)
+            trainer.load_state_dict(state | {"progress": progress})
+        elif resumed:
+            parameters = {name: p for p, name in parameter_names(model).items()}
+            trainer.load_state_dict(
+                resumed.load(fresh, parameters, trainer.steps_per_epoch, self.world)
+            )
+
+        def clear_the_way() -> None:
+            trained = sum(w.numel() * w.element_size() for w in fresh["model"].values())
+            whole = sum(p.numel() * p.element_size() for p in model.parameters())
+            needed = trained if settings.save_adapter_weights_only else whole
+            if not settings.overwrite_output_dir:
+                self.folder.refuse_if_full(needed * (settings.epochs > self.progress.epoch))
+            resume.clear_the_way(
+                self.folder,
+                resumed,
+                self.progress.epoch,
+                self.inputs,
+                delete=settings.overwrite_output_dir,
+            )
+
+        self.world.on_rank_zero(clear_the_way)
+        facts = {
+            training.SEED_KEY: self.seed,
+            training.MAX_STEPS_KEY: settings.max_steps_per_epoch,
+            "steps_per_epoch": trainer.steps_per_epoch,
+            "fingerprint": self.fingerprint.parts,
+        }
+        self.saver.begin(trainer, facts, resumed if isinstance(resumed, StepCheckpoint) else None)
+        self.resumed, self._has_begun = None, True  # An epoch's checkpoint holds whole tensors.
+
     def epochs(self, steps_per_epoch: int) -> Iterator[int]:
-        """The epochs still to run, each with its own progress bar and its own random state."""
+        """The epochs still to run, each with its own progress bar."""
         if self.world.device.type not in ("cpu", "mps"):
             training.cleanup_before_training()
         self._profiler.start()
-        for epoch in range(self.first_epoch, self.settings.epochs):
-            # Dropout then goes on after a resume as it would have, with no state to store.
-            entropy = np.random.SeedSequence([self.seed, epoch, self.world.dp_rank])
-            for set_seed in (torch.manual_seed, np.random.seed, random.seed):
-                set_seed(int(entropy.generate_state(1)[0]))
-            title = f"Epoch {epoch + 1}/{self.settings.epochs}"
-            self._bar = tqdm(desc=title, total=steps_per_epoch, disable=not self.world.is_first)
+        while (epoch := self.progress.epoch) < self.settings.epochs:
+            self._bar = tqdm(
+                desc=f"Epoch {epoch + 1}/{self.settings.epochs}",
+                initial=self.progress.batches_done,
+                total=steps_per_epoch,
+                disable=not self.world.is_rank_zero,
+            )
             yield epoch
             self._bar.close()
+            self.progress.epoch, self.progress.batches_done = epoch + 1, 0
         self._profiler.stop()
 
-    def log(self, outcome: Outcome) -> None:
-        """Show a step, and store it if it is due. Raises if the step ended the run."""
-        shown = {"loss": outcome.metrics.get("loss"), "grad_norm": outcome.norm}
+    def log(self, result: StepResult) -> None:
+        """Show a step, and store its metrics and the run's state if they are due.
+
+        Call it on all ranks, with the result of `Trainer.step`.
+        """
+        shown = {"loss": result.metrics.get("loss"), "grad_norm": result.norm}
         self._bar.set_postfix({k: v for k, v in shown.items() if v is not None}, refresh=False)
         self._bar.update()
-        if self._metric_logger and outcome.should_log:
+        if self._metric_logger and result.should_log:
             if self.settings.log_peak_memory_stats and self.world.device.type not in ("cpu", "mps"):
-                outcome.metrics |= training.get_memory_stats(self.world.device)
-            log_metrics(self._metric_logger, outcome.metrics, outcome.step)
-        self.journal.publish(outcome)
+                memory = training.get_memory_stats(self.world.device)
+                result = dataclasses.replace(result, metrics=result.metrics | memory)
+            self._metric_logger.log(result.metrics, result.step)
+        self.journal.record(result)
         self._profiler.step()
+        self.saver.after_step(result)
 
     def __enter__(self) -> "Run":
         return self
 
-    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+    def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
         self._bar.close()
+        try:
+            if self._has_begun and not error:
+                self.saver.refuse_unsound(must_have_trained=True)
+                self.saver.wait()
+                self.world.on_rank_zero(self.folder.wait)
+        except BaseException as late_error:
+            error = late_error
+            raise
+        finally:
+            self._close(error)
+
+    def _close(self, error: BaseException | None) -> None:
+        if self._has_begun:
+            self.journal.end_by(error)
+        self.saver.close(error)
+        with contextlib.suppress(CheckpointError):  # Only after another error, which matters more.
+            self.folder.wait()
         if self._metric_logger:
-            self._metric_logger.close()
-        self.folder.wait()
-        if failure is None:  # After a failure, the other ranks may never come.
-            self.say(f"Done. To see the gradients: gradnorm report {self.settings.output_dir}")
+            self._metric_logger.close(error)
+        self.folder.close()
+        if not error:
+            self.say(f"Done. To see the gradients: gradnorm report {self.cfg.output_dir}")
+        # After other errors, the other ranks may never come.
+        is_on_all_ranks = isinstance(error, Interrupted | CheckpointError | NonFiniteGradientError)
+        if not error or (is_on_all_ranks and self._has_begun):
+            self.world.on_rank_zero(lambda: None)
             self.world.close()

@@ -3,22 +3,24 @@
 import inspect
 import logging
 import os
+import signal
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from typing import NoReturn
 
 from torch.distributed.elastic.multiprocessing.errors import get_error_handler
 from tqdm.contrib.logging import logging_redirect_tqdm
 
-from torchtune_gradnorm.errors import GradnormError
-from torchtune_gradnorm.training.config_file import read_config
+from torchtune_gradnorm.errors import GradnormError, Interrupted
+from torchtune_gradnorm.training.config.file import read_config
+from torchtune_gradnorm.training.config.settings import KNOWN_KEYS
+from torchtune_gradnorm.training.config.spelling import unused_keys
 from torchtune_gradnorm.training.run import Run
-from torchtune_gradnorm.training.settings import KNOWN_KEYS
-from torchtune_gradnorm.training.spelling import unused_keys
 
 
 def recipe(train: Callable[[Run], None]) -> Callable[[], None]:
-    """Turn `train(run)` into a recipe's `main()`."""
+    """Turn `train(run)` into a recipe's `main()`, which reads the config from the command line."""
 
     def main() -> None:
         logger = logging.getLogger("torchtune_gradnorm")
@@ -30,10 +32,21 @@ def recipe(train: Callable[[Run], None]) -> Callable[[], None]:
                 if unused := unused_keys(run.cfg, KNOWN_KEYS, source):
                     run.say(f"warning: this recipe does not use {', '.join(unused)}.")
                 train(run)
+        except KeyboardInterrupt:
+            _exit(Interrupted("Stopped by Ctrl-C, with nothing new to save.", "SIGINT"))
         except GradnormError as error:
-            if os.environ.get("TORCHELASTIC_ERROR_FILE"):
-                get_error_handler().record_exception(error)  # The launcher prints it, once.
-                sys.exit(1)
-            sys.exit(f"error: {error}")
+            _exit(error)
 
     return main
+
+
+def _exit(error: GradnormError) -> NoReturn:
+    is_launched = bool(os.environ.get("TORCHELASTIC_ERROR_FILE"))
+    if is_launched:
+        get_error_handler().record_exception(error)  # The launcher prints it, once.
+    if isinstance(error, Interrupted):
+        # A launcher that got the signal itself reads no error file.
+        if os.environ.get("LOCAL_RANK", "0") == "0":
+            print(error, file=sys.stderr, flush=True)
+        sys.exit(128 + signal.Signals[error.signal])
+    sys.exit(1 if is_launched else f"error: {error}")

@@ -1,135 +1,184 @@
 """The training step, which every recipe shares."""
 
 import dataclasses
+import itertools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
-from torchtune import training
 
-from torchtune_gradnorm.core import GradMonitor, Mean
-from torchtune_gradnorm.core.inspector import Outcome
-from torchtune_gradnorm.core.means import add_into, global_means
-from torchtune_gradnorm.training.batch import Batch
-from torchtune_gradnorm.training.checkpoint_folder import OUR_STATE
-from torchtune_gradnorm.training.data import Data, cut
+from torchtune_gradnorm.monitor import GradMonitor, Mean, StepResult
+from torchtune_gradnorm.monitor.names import clean_name, parameter_names
+from torchtune_gradnorm.monitor.reduce.means import add_into
+from torchtune_gradnorm.records.incident import Incident
+from torchtune_gradnorm.training.data.batch import Batch
+from torchtune_gradnorm.training.data.loader import Data
 from torchtune_gradnorm.training.optimizers import Optimizers
-from torchtune_gradnorm.training.replay import Replayer, random_state_kept
+from torchtune_gradnorm.training.replay import Replayer
 from torchtune_gradnorm.training.run import Run
-
-Objective = Callable[[Batch], dict[str, Mean]]
+from torchtune_gradnorm.training.validation import Objective, validate
 
 
 class Trainer:
-    """Trains `model` on `objective`, which gives a micro-batch's metrics as sums and weights.
+    """Trains `model` on `objective`. On a resumed run it starts from the checkpoint's state.
 
-    The one named `loss` is minimised, and its weight must be `batch.weight`. Every call must
-    return the same names. Each is logged as its mean over all ranks and micro-batches.
+    Make it and call it on all ranks. From then on the run saves its state when that is due.
+
+    Args:
+        run: The recipe's run.
+        model: What `load_model` or `load_lora_model` gives.
+        data: The datasets.
+        objective: Gives a micro-batch's metrics as sums and weights. The one named `loss` is
+            minimised, and its weight must be `batch.weight`. Each is logged as its mean over all
+            ranks and micro-batches.
     """
 
     def __init__(self, run: Run, model: nn.Module, data: Data, objective: Objective) -> None:
         self._run, self._model, self._data, self._objective = run, model, data, objective
-        ours = run.saved.get(OUR_STATE)  # Stock torchtune's checkpoints lack it.
-        steps_done = ours["steps"] if ours else run.first_epoch * data.steps_per_epoch
-        total_steps = steps_done + (run.settings.epochs - run.first_epoch) * data.steps_per_epoch
-        self.optimizers = Optimizers(run, model, steps_done=steps_done, total_steps=total_steps)
+        self.steps_per_epoch = data.steps_per_epoch
+        planned_steps = run.settings.epochs * data.steps_per_epoch
+        self.optimizers = Optimizers(run, model, planned_steps)
         self.monitor = GradMonitor(
             model,
             self.optimizers.all,
             optimizer_in_bwd=run.settings.optimizer_in_bwd,
+            journal=run.journal,
+            explain=self._explain,
             **dataclasses.asdict(run.settings.options),
         )
         self._replayer = Replayer(run, model, data, lambda batch: objective(batch)["loss"].total)
-        self.monitor.inspector.steps = self._first_step = steps_done
-        if ours:
-            self.monitor.load_state_dict(ours)
-            self._replayer.replays = ours["replays"]
+        self._weights = _changing_weights(model)
+        self._step_samples: list[list[int]] = []  # This rank's, by micro-batch.
+        self._step_weight = 0
         self._tokens_since_log, self._seconds_since_log = 0, 0.0
+        run.begin(self, model)
 
     @property
     def steps_done(self) -> int:
-        return self.monitor.inspector.steps
+        return self.monitor.steps_done
 
-    def step(self, indices: Sequence[int]) -> Outcome:
-        """One optimizer step on the global batch of these dataset indices. Call it on all ranks."""
-        started, world = time.perf_counter(), self._run.world
-        dealt = self._data.deal(indices, self._run.settings.batch_size)
-        batches = self._fetch(dealt[world.dp_rank])
-        weight, tokens = world.count(sum(b.weight for b in batches), sum(b.tokens for b in batches))
+    def step(self, indices: Sequence[int]) -> StepResult:
+        """`train_step` on the global batch of these dataset indices, as `Data.steps` gives them."""
+        started = time.perf_counter()
+        self._run.seed_step()  # For a dataset that augments at random.
+        # The noise scale needs two micro-batches to compare.
+        needs_two = self.monitor.wants_micro_batches and self._run.world.dp_size == 1
+        micro_batches = self._data.micro_batches(indices, at_least_two=needs_two)
+        self._seconds_since_log += time.perf_counter() - started
+        return self.train_step(micro_batches)
 
+    def train_step(self, micro_batches: Sequence[Batch]) -> StepResult:
+        """One optimizer step. It makes two all-reduces of ours, and one host sync.
+
+        Args:
+            micro_batches: This rank's, from `Data.micro_batches` or `Data.collate`. Every rank
+                must have equally many.
+
+        Returns:
+            The result, for `Run.log`.
+
+        Raises:
+            Interrupted: Before the step, after saving, if a rank has had a signal to stop.
+        """
+        run, world = self._run, self._run.world
+        local_weight = sum(batch.weight for batch in micro_batches)
+        local_tokens = sum(batch.tokens for batch in micro_batches)
+        weight, tokens, *requests = world.all_reduce_counts(
+            local_weight, local_tokens, *run.saver.requests()
+        )
+        run.saver.serve(requests)
+        global_weight = weight // world.tp_size  # Tensor-parallel ranks count the same batch.
+
+        started = time.perf_counter()
+        run.seed_step()
         # Counting first lets each loss carry its final scale, so no pass over the gradients is
         # needed afterwards. FSDP averages the ranks' gradients, and `dp_size` undoes that.
         means = {"loss": Mean(0.0, 0.0)}
-        for batch in batches if weight else ():
+        for batch in micro_batches if global_weight else ():
             metrics = self._objective(batch)
             self.monitor.add_micro_batch(batch.tokens, batch.samples, weight=batch.weight)
-            (cast(Tensor, metrics["loss"].total) * (world.dp_size / weight)).backward()
+            (cast(Tensor, metrics["loss"].total) * (world.dp_size / global_weight)).backward()
             add_into(means, metrics)
-        outcome = self.monitor.apply(means)
+
+        self._step_samples = [list(batch.sample_ids) for batch in micro_batches]
+        self._step_weight = global_weight
+        run.progress.batches_done += 1
+        validates = self._validation_is_due()
+        is_last = self._ends_epoch() and run.progress.epoch + 1 == run.settings.epochs
+        result = self.monitor.apply(means, log=validates or is_last)
+        assert result
         self.optimizers.zero_grad()
         self.optimizers.advance_schedule()
-        self._tokens_since_log += tokens
+        self._tokens_since_log += tokens // world.tp_size
         self._seconds_since_log += time.perf_counter() - started
+        return self._with_own_metrics(result, self.validate() if validates else {})
 
-        if incident := outcome.incident:
-            incident.samples = [[list(micro_batch) for micro_batch in hand] for hand in dealt]
-            if outcome.skipped and not self._run.settings.optimizer_in_bwd:
-                with self.monitor.paused():
-                    self._replayer.explain(incident, indices, weight)
-        if self._validation_is_due():
-            outcome.metrics |= self.validate()
-            outcome.should_log = True
-        if outcome.should_log:
-            rate = self._tokens_since_log / (self._seconds_since_log * world.size)
-            first = {"loss": outcome.metrics["loss"]} if "loss" in outcome.metrics else {}
-            own = {"lr": self.optimizers.lr, "tokens_per_second_per_gpu": rate}
-            outcome.metrics = first | own | outcome.metrics
-            self._tokens_since_log, self._seconds_since_log = 0, 0.0
-        return outcome
+    def validate(self) -> dict[str, float]:
+        """The objective's metrics, as `val_loss` and so on, over each validation sample once."""
+        return validate(self._run, self._model, self._data, self._objective)
 
-    def _fetch(self, micro_batches: list[Sequence[int]]) -> list[Batch]:
-        if (
-            self.monitor.inspector.wants_groups
-            and len(micro_batches) * self._run.world.dp_size == 1
-        ):
-            [only] = micro_batches  # The noise scale needs two groups to compare.
-            micro_batches = cut(only, (len(only) + 1) // 2)
-        dataset = self._data.train
-        return [self._data.collate([dataset[i] for i in indices]) for indices in micro_batches]
+    def state_dict(self) -> dict[str, Any]:
+        """All that a step changes. The tensors are this rank's live shards, not copies."""
+        return {
+            "model": self._weights,
+            "optimizer": self.optimizers.state_dict(),
+            "monitor": self.monitor.state_dict(),
+            "replayer": self._replayer.state_dict(),
+            "progress": self._run.progress.state_dict(),
+        }
+
+    @torch.no_grad()
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on, or go back, to `state`, between any two steps."""
+        for name, weight in state["model"].items():
+            if weight is not self._weights[name]:
+                self._weights[name].copy_(weight)
+        self.monitor.load_state_dict(state["monitor"])
+        self._replayer.load_state_dict(state["replayer"])
+        self._run.progress.load_state_dict(state["progress"])
+        self.optimizers.load_state_dict(state["optimizer"], self.steps_done)
+        self._tokens_since_log, self._seconds_since_log = 0, 0.0
+
+    def _ends_epoch(self) -> bool:
+        return self._run.progress.batches_done == self.steps_per_epoch
 
     def _validation_is_due(self) -> bool:
         if self._data.validation is None:
             return False
         if interval := self._run.settings.run_val_every_n_steps:
-            return self.steps_done % interval == 0
-        return (self.steps_done - self._first_step) % self._data.steps_per_epoch == 0
+            return (self.steps_done + 1) % interval == 0
+        return self._ends_epoch()
 
-    @torch.no_grad()
-    def validate(self) -> dict[str, float]:
-        """The objective's metrics, as `val_loss` and so on, over each validation sample once."""
-        settings, dataset = self._run.settings, self._data.validation
-        assert dataset is not None
-        size = settings.batch_size_val or settings.batch_size
-        modes = {module: module.training for module in self._model.modules()}
-        self._model.eval()
-        means: dict[str, Mean] = {}
-        with random_state_kept(self._run.world.device):
-            for indices, counts in self._data.once_each(range(len(dataset)), size):
-                metrics = self._objective(self._data.collate([dataset[i] for i in indices]))
-                add_into(means, metrics if counts else dict.fromkeys(metrics, Mean(0.0, 0.0)))
-        for module, was_training in modes.items():
-            module.training = was_training
-            if isinstance(module, FSDPModule):  # No backward pass came to do it.
-                module.reshard()
-        return {f"val_{k}": v for k, v in global_means(means, self._run.world.ranks).items()}
+    def _with_own_metrics(self, result: StepResult, validation: dict[str, float]) -> StepResult:
+        if not result.should_log:
+            return result
+        rate = self._tokens_since_log / (self._seconds_since_log * self._run.world.size)
+        self._tokens_since_log, self._seconds_since_log = 0, 0.0
+        first = {"loss": result.metrics["loss"]} if "loss" in result.metrics else {}
+        own = {"lr": self.optimizers.lr, "tokens_per_second_per_gpu": rate}
+        return dataclasses.replace(result, metrics=first | own | result.metrics | validation)
 
-    def state_dict(self) -> dict[str, Any]:
-        """What a resume needs, whole on the first rank. Call it on all ranks."""
-        ours = {"run_id": self._run.journal.run_id, "replays": self._replayer.replays}
-        return {
-            training.OPT_KEY: self.optimizers.state_dict(),
-            OUR_STATE: self.monitor.state_dict() | ours,
-        }
+    def _explain(self, incident: Incident) -> Incident:
+        world = self._run.world
+        per_rank = world.ranks.all_gather_object(self._step_samples)[:: world.tp_size]
+        incident = dataclasses.replace(incident, samples=per_rank)
+        # In the order of the global batch, whose micro-batches go to the ranks by turns.
+        indices = list(itertools.chain(*itertools.chain(*zip(*per_rank, strict=True))))
+        is_unapplied = (
+            incident.action in ("skip", "raise") and not self._run.settings.optimizer_in_bwd
+        )
+        if indices and is_unapplied:
+            return self._replayer.explain(incident, indices, self._step_weight)
+        return incident
+
+
+def _changing_weights(model: nn.Module) -> dict[str, Tensor]:
+    """The trained parameters and the persistent buffers. Frozen ones come from the base weights."""
+    weights = {name: p for p, name in parameter_names(model).items() if p.requires_grad}
+    for prefix, module in model.named_modules():
+        for name, buffer in module.named_buffers(prefix, recurse=False):
+            if name.rpartition(".")[2] not in module._non_persistent_buffers_set:
+                weights[clean_name(name)] = buffer
+    return weights

@@ -1,15 +1,23 @@
 """The device and the ranks of a run. One device is a world of size 1."""
 
+from collections.abc import Callable
+from datetime import timedelta
+from typing import TypeVar, cast
+
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torchtune import training, utils
 
-from torchtune_gradnorm.core.ranks import Ranks
-from torchtune_gradnorm.errors import one_line
+from torchtune_gradnorm.errors import GradnormError, one_line
+from torchtune_gradnorm.monitor.reduce.devices import CPU
+from torchtune_gradnorm.monitor.reduce.ranks import Ranks
 from torchtune_gradnorm.parsing import refusal
-from torchtune_gradnorm.training.settings import Settings
+from torchtune_gradnorm.training.config.settings import Settings
+
+T = TypeVar("T")
+_FILE_TIMEOUT = timedelta(days=2)  # A large save can outlast gloo's 30 minutes.
 
 
 def _device(name: str | None) -> torch.device:
@@ -24,7 +32,7 @@ def _device(name: str | None) -> torch.device:
 
 
 class World:
-    """`dp_` speaks of the data-parallel ranks: those that see different samples."""
+    """`dp_size` and `dp_rank` count the data-parallel ranks: those that see different samples."""
 
     def __init__(self, settings: Settings) -> None:
         self.device = _device(settings.device)
@@ -39,7 +47,7 @@ class World:
             backend = training.get_distributed_backend(self.device.type, self.device.type != "cpu")
             dist.init_process_group(backend)
         self.ranks = Ranks.of(None, self.device)
-        self.size, self.is_first = self.ranks.size, self.ranks.rank == 0
+        self.size, self.is_rank_zero = self.ranks.size, self.ranks.is_rank_zero
         settings.refuse_unfit(self.device.type, self.size)
 
         if settings.fsdp_cpu_offload and not dist.is_initialized():
@@ -54,19 +62,48 @@ class World:
             self.mesh = init_device_mesh(self.device.type, shape, mesh_dim_names=("dp", "tp"))
         if settings.fsdp_cpu_offload:
             training.set_torch_num_threads()  # The optimizer runs on the CPU.
+        self._patient = self.patient_ranks()
 
-    def count(self, *local_counts: int) -> list[int]:
-        """Sums over the data-parallel ranks. It stays on the host, so no device is waited for."""
+    def select_device(self) -> None:
+        """For a new thread, which would otherwise work on the first GPU."""
+        if self.device.type != "cpu" and self.device.index is not None:
+            torch.accelerator.set_device_index(self.device.index)
+
+    def patient_ranks(self) -> Ranks:
+        """All ranks in a new gloo group, in which they may wait for each other's file writes."""
+        if self.size == 1:
+            return Ranks([], CPU)
+        return Ranks([dist.new_group(backend="gloo", timeout=_FILE_TIMEOUT)], CPU)
+
+    def all_reduce_counts(self, *local_counts: int) -> list[int]:
+        """Sums over all ranks. It stays on the host, so no device is waited for."""
         counts = np.array(local_counts, dtype=np.int64)
         if self.size > 1:
             dist.all_reduce(torch.from_numpy(counts))
-        return [int(count) // self.tp_size for count in counts]
+        return counts.tolist()
 
-    def wait_for_all(self) -> None:
-        self.count(0)
+    def on_all_ranks(self, work: Callable[[], T]) -> list[T]:
+        """Each rank's result of `work`, however long it takes. All raise any rank's refusal."""
+        return gathered(self._patient, work)
+
+    def on_rank_zero(self, work: Callable[[], T]) -> T:
+        """Like `on_all_ranks`, with the other ranks only waiting."""
+        return self.on_all_ranks(lambda: work() if self.is_rank_zero else cast(T, None))[0]
 
     def close(self) -> None:
         if self._owns_group:
             # gloo's threads must let go of our last tensors while the interpreter still lives.
             dist.barrier()
             dist.destroy_process_group()
+
+
+def gathered(ranks: Ranks, work: Callable[[], T]) -> list[T]:
+    try:
+        own: T | GradnormError = work()
+    except GradnormError as error:
+        own = error
+    results = ranks.all_gather_object(own)
+    for result in results:
+        if isinstance(result, GradnormError):
+            raise result
+    return cast(list[T], results)

@@ -1,0 +1,1 @@
+"""Finds the gradients of a DeepSpeed engine."""

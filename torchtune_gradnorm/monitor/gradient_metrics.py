@@ -1,0 +1,66 @@
+"""From a step's reduced sums to the values that are logged about its gradient."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from torchtune_gradnorm.monitor.guards import Decision
+from torchtune_gradnorm.monitor.names import Layers
+from torchtune_gradnorm.monitor.noise_scale import GroupSums, NoiseScale
+from torchtune_gradnorm.monitor.options import Options
+from torchtune_gradnorm.monitor.reduce.index import ParameterIndex
+from torchtune_gradnorm.monitor.reduce.step import GlobalStep
+from torchtune_gradnorm.monitor.reduce.sums import ABS_SUM, SQUARES
+
+
+class GradientMetrics:
+    """It keeps what spans steps: the noise scale's averages, and the largest norm since a log."""
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._largest_since_log = 0.0
+        self._noise = NoiseScale()
+
+    def of_norm(self, norm: float, decision: Decision) -> dict[str, float]:
+        if math.isnan(norm) or norm > self._largest_since_log:
+            self._largest_since_log = norm
+        options, metrics = self._options, {}
+        if options.log_grad_norm:
+            metrics["grad_norm"] = norm
+            if options.log_every_n_steps > 1:
+                metrics["grad_norm_max"] = self._largest_since_log
+        if options.clip_grad_norm is not None or options.on_grad_spike == "clip":
+            metrics["clip_factor"] = decision.factor
+        return metrics
+
+    def of_noise(self, sums: GroupSums, norm: float, loss_scale: float) -> dict[str, float]:
+        self._noise.observe(sums._replace(hooked_squares=sums.hooked_squares / loss_scale**2), norm)
+        return self._noise.metrics()
+
+    def mark_logged(self) -> None:
+        self._largest_since_log = 0.0
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "largest_since_log": self._largest_since_log,
+            "noise_scale": self._noise.state_dict(),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._largest_since_log = state["largest_since_log"]
+        self._noise.load_state_dict(state["noise_scale"])
+
+
+def layer_metrics(
+    reduced: GlobalStep, norm: float, index: ParameterIndex, layers: Layers
+) -> dict[str, float]:
+    if reduced.sums is None or reduced.maxima is None:
+        return {}
+    sizes = layers.pooled(index.sizes).clamp(min=1)
+    return {"l2_norm/grad/global": norm} | layers.named(
+        {
+            "l2_norm/grad": layers.pooled(reduced.sums[:, SQUARES]).sqrt(),
+            "abs_mean/grad": layers.pooled(reduced.sums[:, ABS_SUM]) / sizes,
+            "abs_max/grad": layers.pooled(reduced.maxima, "amax"),
+        }
+    )

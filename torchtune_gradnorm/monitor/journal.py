@@ -1,0 +1,114 @@
+"""Where a run's results go: the console and the records."""
+
+import dataclasses
+import logging
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torchtune_gradnorm.errors import GradnormError, Interrupted, one_line
+from torchtune_gradnorm.monitor.reduce.ranks import Ranks
+from torchtune_gradnorm.monitor.result import StepResult
+from torchtune_gradnorm.records.writer import RecordWriter, new_run_id
+
+logger = logging.getLogger(__name__)
+
+
+class Journal:
+    """Make it on all ranks. Rank zero prints, and the first rank with an `output_dir` writes.
+
+    A record that cannot be written costs a warning, never the run.
+
+    Attributes:
+        facts: What the `start` record holds. It is written with the first step.
+    """
+
+    def __init__(
+        self, ranks: Ranks, output_dir: str | os.PathLike[str] | None, facts: Mapping[str, Any]
+    ) -> None:
+        self.facts, self._prints = dict(facts), ranks.is_rank_zero
+        offers = ranks.all_gather_object(new_run_id() if output_dir else None)
+        self.run_id = next(filter(None, offers), None)
+        self._output_dir = None
+        if output_dir and not any(offers[: ranks.rank]):
+            self._output_dir = Path(output_dir).expanduser().absolute()  # It outlives a chdir.
+        self._writer: RecordWriter | None = None
+        self._has_warned = False
+        self.resume(None, 0)
+
+    def resume(self, run_id: str | None, step: int) -> None:
+        """Continue the records of `run_id` after `step`, superseding any of later steps."""
+        self.run_id, self._writer = run_id or self.run_id, None
+        self._start: int | None = step
+        self._step, self._has_ended = step, False
+        self._unlogged: StepResult | None = None
+
+    def warn(self, line: str) -> None:
+        if self._prints:
+            logger.warning(line)
+
+    def record(self, result: StepResult) -> None:
+        self._step, self._unlogged, self._has_ended = result.step, result, False
+        if result.incident:
+            self.warn(result.incident.describe())
+            self._write("incident", dataclasses.asdict(result.incident))
+        if result.should_log:
+            self.record_latest()
+        elif self._start is not None:
+            self._write(None, {})
+
+    def record_latest(self) -> None:
+        """Store the latest step's metrics even if they were not due, but never twice."""
+        result, self._unlogged = self._unlogged, None
+        if result:
+            batch = {} if result.samples is None else {"samples_per_step": result.samples}
+            self.record_metrics(result.metrics | batch)
+
+    def record_metrics(self, metrics: Mapping[str, float]) -> None:
+        """Further metrics of the latest step, such as a validation loss."""
+        self._write("metrics", metrics)
+
+    def end(self, state: str, reason: str | None = None) -> None:
+        """`state` is `finished`, `interrupted` or `failed`."""
+        if not self._has_ended:
+            self._has_ended = True
+            self.record_latest()
+            self._write("end", {"state": state, "reason": reason})
+
+    def end_by(self, error: BaseException | None) -> None:
+        """End the run in the state that the `error` which left its loop stands for."""
+        if error is None:
+            self.end("finished")
+        elif isinstance(error, KeyboardInterrupt | Interrupted):
+            self.end("interrupted", getattr(error, "signal", "SIGINT"))
+        elif isinstance(error, GradnormError):
+            self.end("failed", str(error))
+        else:  # Another library's message may quote the training text.
+            self.end("failed", f"{type(error).__name__} was raised.")
+
+    def abandon(self) -> None:
+        """The program is done with the monitor, and has not said how the run ended."""
+        if self._writer and self._writer.wrote_last():
+            self.record_latest()
+
+    def _write(self, kind: str | None, body: Mapping[str, Any]) -> None:
+        """With no `kind`, only a `start` record that is still owed."""
+        if not (self._output_dir and self.run_id):
+            return
+        try:
+            self._writer = self._writer or RecordWriter(self._output_dir, self.run_id)
+            if self._start is not None:
+                self._writer.write("start", self._start, self.facts)
+                self._start = None
+            if kind:
+                self._writer.write(kind, self._step, body)
+        except OSError as error:
+            self._writer = None  # The next one cuts off a half-written line.
+            if not self._has_warned:
+                self._has_warned = True
+                logger.warning(
+                    f"warning: the records of step {self._step} could not be written to "
+                    f"{self._output_dir} ({one_line(error)}). Training goes on without them "
+                    "until that is fixed."
+                )

@@ -1,0 +1,130 @@
+"""The norm of each micro-batch's gradient on each rank, read by hooks before any reduction."""
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
+from torch.utils.hooks import RemovableHandle
+
+from torchtune_gradnorm.monitor.reduce.devices import numbers_to_device
+from torchtune_gradnorm.monitor.reduce.shards import local_values
+from torchtune_gradnorm.monitor.reduce.sums import SQUARES, NormAccumulator
+from torchtune_gradnorm.monitor.schedule import Schedule
+
+
+class MicroBatchNormHooks:
+    """Collects this rank's share of `noise_scale.GroupSums`, on the steps that measure it."""
+
+    def __init__(self, model: nn.Module, schedule: Schedule) -> None:
+        self._schedule, self.paused = schedule, False
+        self._hooked: set[Tensor] = set()
+        self._slots: dict[nn.Module, list[tuple[nn.Module, str]]] = {}
+        self._model = model
+        self._handles: list[RemovableHandle] = []
+        self.clear()
+
+    def _active(self) -> bool:
+        return not self.paused and self._schedule.wants_noise_scale
+
+    def clear(self) -> None:
+        self._squares = torch.zeros((), dtype=torch.float64, device="cpu")
+        self._norms = NormAccumulator()
+        self._shard_counts: list[int] = []
+        self._micro_batches: list[tuple[float, float, float]] = []
+        self._firings: Counter[int] = Counter()
+        self._tensor_parallel = 1
+
+    def watch(self, parameters: Sequence[Tensor]) -> None:
+        """Hook `parameters`, and under FSDP2 also the unsharded parameters, once they exist."""
+        for parameter in parameters:
+            self._hook(parameter)
+        watched = set(parameters)
+        for module in self._model.modules():
+            if isinstance(module, FSDPModule):
+                if module not in self._slots:
+                    # It runs after FSDP's own pre-hook, which swaps the unsharded parameters in.
+                    hook = torch.compiler.disable(self._hook_unsharded)
+                    self._handles.append(module.register_forward_pre_hook(hook))
+                self._slots[module] = [
+                    (owner, name)
+                    for owner in module.modules()
+                    for name, parameter in owner.named_parameters(recurse=False)
+                    if parameter in watched
+                ]
+
+    def _hook_unsharded(self, module: nn.Module, _inputs: Any) -> None:
+        if self._active():
+            for owner, name in self._slots[module]:
+                self._hook(getattr(owner, name))
+
+    def _hook(self, parameter: Tensor) -> None:
+        if parameter not in self._hooked and parameter.requires_grad:
+            self._hooked.add(parameter)
+            hook = functools.partial(self._read, id(parameter))
+            self._handles.append(parameter.register_hook(hook))
+
+    def close(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+
+    def _read(self, key: int, gradient: Tensor | None) -> None:
+        if gradient is None or not self._active():
+            return
+        shards = 1
+        if isinstance(gradient, DTensor):  # Only tensor parallelism is left at this point.
+            mesh = gradient.device_mesh
+            self._tensor_parallel = max(self._tensor_parallel, mesh.size())
+            split = [not (p.is_replicate() or p.is_partial()) for p in gradient.placements]
+            shards = math.prod(size for size, cut in zip(mesh.shape, split, strict=True) if cut)
+        self._firings[key] += 1
+        self._shard_counts.append(shards)
+        self._norms.read([local_values(gradient)])
+
+    def add_micro_batch(self, weight: float, tokens: float, samples: float) -> None:
+        if self._active():
+            self._micro_batches.append((weight, tokens, samples))
+            self._add_up_readings()
+
+    def _add_up_readings(self) -> None:
+        squares = self._norms.table()[:, SQUARES]
+        self._squares = self._squares + squares @ numbers_to_device(
+            self._shard_counts, squares.device
+        )
+        self._norms, self._shard_counts = NormAccumulator(), []
+
+    def refusals(self) -> list[str]:
+        """Why the readings since the last `take` give no true noise scale, if they do not."""
+        passes, batches = max(self._firings.values(), default=0), len(self._micro_batches)
+        if passes <= batches:
+            return []
+        return [
+            f"log_noise_scale=True saw {passes} gradients of one parameter in {batches} "
+            "micro-batches: call monitor.add_micro_batch(tokens) once for each backward pass, and "
+            "checkpoint activations with use_reentrant=False."
+        ]
+
+    def take(self) -> Tensor:
+        """The sums since the last call, in the order of `GroupSums`' fields."""
+        batches = self._micro_batches
+        weights, tokens, samples = zip(*batches, strict=True) if batches else ((), (), ())
+        counts = [
+            len(batches),
+            sum(weights),
+            sum(w * w for w in weights),
+            sum(tokens),
+            sum(samples),
+        ]
+        self._add_up_readings()
+        sums = torch.cat(
+            [self._squares[None], numbers_to_device([*counts, 1], self._squares.device)]
+        )
+        # Tensor-parallel ranks all see the same group, and all hold its unsharded gradients.
+        sums = sums / self._tensor_parallel
+        self.clear()
+        return sums

@@ -1,0 +1,380 @@
+"""`GradMonitor`: measure, guard, clip and step, in any PyTorch loop."""
+
+import contextlib
+import dataclasses
+import math
+import os
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
+
+from torchtune_gradnorm.errors import GradnormError, SettingError
+from torchtune_gradnorm.monitor.gradient_metrics import GradientMetrics, layer_metrics
+from torchtune_gradnorm.monitor.guards import Decision, Guards, most_responsible
+from torchtune_gradnorm.monitor.in_backward import InBackwardGradients
+from torchtune_gradnorm.monitor.journal import Journal
+from torchtune_gradnorm.monitor.micro_batch_hooks import MicroBatchNormHooks
+from torchtune_gradnorm.monitor.names import Layers
+from torchtune_gradnorm.monitor.noise_scale import GroupSums
+from torchtune_gradnorm.monitor.options import Options
+from torchtune_gradnorm.monitor.parameter_gradients import ParameterGradients
+from torchtune_gradnorm.monitor.reduce.means import Mean, Means, add_into
+from torchtune_gradnorm.monitor.reduce.ranks import Ranks
+from torchtune_gradnorm.monitor.reduce.step import GlobalStep, LocalStep, StepReducer
+from torchtune_gradnorm.monitor.reduce.sums import SQUARES
+from torchtune_gradnorm.monitor.result import StepResult
+from torchtune_gradnorm.monitor.schedule import Schedule
+from torchtune_gradnorm.monitor.source import GradientSource
+from torchtune_gradnorm.monitor.updates.metrics import UpdateMetrics
+from torchtune_gradnorm.parsing import refusal
+from torchtune_gradnorm.records.format import FORMAT, check_format
+from torchtune_gradnorm.records.incident import Incident
+
+
+class GradMonitor:
+    """Takes the place of `optimizer.step()`, and returns the step's global metrics.
+
+        monitor = GradMonitor(model, optimizer, clip_grad_norm=1.0, log_layer_norms=True)
+        loss.backward()
+        metrics = monitor.step()
+        optimizer.zero_grad()
+
+    Make it and call it on every rank, after the model is wrapped or sharded. It watches the
+    trainable parameters that the optimizer holds, and follows them as they change.
+
+    Args:
+        model: Gives the parameters their names.
+        optimizer: One optimizer, or several that step together.
+        scaler: With one, `step()` takes the place of `scaler.step(optimizer)`.
+        output_dir: Where to write the records that `gradnorm report` reads.
+        process_group: All ranks that train this model. The default group, or DDP's, by default.
+        pipeline_group: The ranks that hold the model's pipeline stages, one stage each.
+        optimizer_in_bwd: Your hooks step the optimizers during backward, so `step()` only reports.
+        source: For integrations: where the gradients are, if not in `parameter.grad`.
+        journal: For integrations: in place of `output_dir`, a journal that they write to as well.
+        explain: For integrations: adds to an incident before it is stored. Called on all ranks.
+        options: The monitor's keys in docs/keys.md, such as `clip_grad_norm`.
+
+    Attributes:
+        result: The latest finished step.
+
+    Raises:
+        SettingError: On all ranks, for an option or a layout that cannot give exact values.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer | Sequence[Optimizer],
+        *,
+        scaler: torch.amp.GradScaler | None = None,
+        output_dir: str | os.PathLike[str] | None = None,
+        process_group: dist.ProcessGroup | None = None,
+        pipeline_group: dist.ProcessGroup | None = None,
+        optimizer_in_bwd: bool = False,
+        source: GradientSource | None = None,
+        journal: Journal | None = None,
+        explain: Callable[[Incident], Incident] | None = None,
+        **options: Any,
+    ) -> None:
+        self.options = Options.from_keywords(options)
+        self._schedule, self._explain = Schedule(self.options), explain
+        optimizers = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
+        if optimizer_in_bwd:
+            if scaler and scaler.is_enabled():
+                fix = (
+                    "it would step on gradients that the scaler has not checked; use bf16 or fp32."
+                )
+                raise refusal("optimizer_in_bwd", True, fix)
+            source = InBackwardGradients(model, optimizers, self._schedule)
+            weakref.finalize(self, source.close)
+        self._source = source or ParameterGradients(model, optimizers, scaler)
+
+        if isinstance(model, nn.parallel.DistributedDataParallel) and not pipeline_group:
+            process_group = process_group or model.process_group
+        self.ranks = Ranks.of(process_group, self._source.device)
+        _refuse_unfit_ranks(self.options, self.ranks, pipeline_group)
+        stage = pipeline_group.rank() if pipeline_group else 0
+        self._reducer = StepReducer(self.ranks, stage, self._source.parameters)
+        self.journal = journal or Journal(self.ranks, output_dir, dataclasses.asdict(self.options))
+
+        self._guards = Guards(self.options, cannot_skip=self._source.cannot_skip)
+        self._gradient_metrics = GradientMetrics(self.options)
+        self._update_metrics = UpdateMetrics(self.ranks)
+        self._hooks = MicroBatchNormHooks(model, self._schedule)
+        self._follow_parameters()
+        self._means: dict[str, Mean] = {}
+        self._pending: StepResult | None = None  # From `before_step` to `after_step`.
+        self.result = StepResult(step=0)
+        # Hooks that outlived the monitor would collect for a step that never comes.
+        weakref.finalize(self, self._hooks.close)
+        weakref.finalize(self, self.journal.abandon)
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """The latest finished step's."""
+        return self.result.metrics
+
+    @property
+    def steps_done(self) -> int:
+        """Skipped steps count. Only a step or `load_state_dict` changes it."""
+        return self._schedule.steps_done
+
+    @property
+    def wants_micro_batches(self) -> bool:
+        """Whether the coming step measures the noise scale, and so needs `add_micro_batch`."""
+        return self._schedule.wants_noise_scale
+
+    def step(self, means: Means | None = None) -> dict[str, float]:
+        """`before_step`, `optimizer.step()` and `after_step`. You zero the gradients afterwards.
+
+        Fused Adam clips inside its own pass here, which is quicker than the three calls.
+        """
+        if result := self.apply(means):
+            self.journal.record(result)
+        return result.metrics if result else {}
+
+    @torch.compiler.disable
+    def before_step(self, means: Means | None = None) -> bool:
+        """Measure, guard and clip the gradients. One all-reduce and one host sync.
+
+        Args:
+            means: Metrics to average over the ranks, at no further collective. Each is a `Mean`,
+                or a number or scalar tensor, which has the weight 1. If the one named `loss` has
+                no weight on any rank, the step is skipped.
+
+        Returns:
+            Whether to call `optimizer.step()`. Call `after_step` in either case.
+
+        Raises:
+            NonFiniteGradientError: On all ranks, when a guard ends the run.
+            SettingError: On all ranks, if the gradients have no true global norm.
+        """
+        if not (decision := self._decide(means)):
+            return True  # The wrapped optimizer's step does nothing.
+        if decision.factor != 1:
+            assert self._pending and self._pending.norm
+            self._source.clip(decision.factor, self._pending.norm)
+        return not decision.skipped
+
+    @torch.compiler.disable
+    def after_step(self) -> dict[str, float]:
+        """Finish and store the step. Call it before the gradients are zeroed.
+
+        Optimizer metrics cost one all-reduce and one host sync here.
+
+        Returns:
+            The step's metrics, the same on every rank. They are empty while Accelerate accumulates.
+        """
+        if not self._pending:
+            if self._source.is_accumulating():
+                return {}
+            raise SettingError("after_step() has no step to finish: call before_step() first.")
+        self.journal.record(self._finish())
+        return self.metrics
+
+    @torch.compiler.disable
+    def apply(self, means: Means | None = None, *, log: bool = False) -> StepResult | None:
+        """`step()` for integrations that add to the result, and give it to `journal.record`.
+
+        `log` makes the step due for logging. The result is None while Accelerate accumulates.
+        """
+        if not isinstance(self._source, ParameterGradients):
+            raise SettingError("This source's framework steps: use before_step() and after_step().")
+        if not (decision := self._decide(means, log=log)):
+            return None
+        if not decision.skipped:
+            self._source.step(decision.factor)
+        return self._finish()
+
+    def add_micro_batch(
+        self, tokens: float, samples: float | None = None, *, weight: float | None = None
+    ) -> None:
+        """For `log_noise_scale`: call it once for each backward pass. No host sync for numbers.
+
+        Args:
+            tokens: The micro-batch's count of targets.
+            samples: Its count of samples. By default each target is one.
+            weight: What its share of the step's loss is in proportion to. By default `tokens`.
+        """
+        self._hooks.add_micro_batch(
+            float(tokens if weight is None else weight),
+            float(tokens),
+            float(tokens if samples is None else samples),
+        )
+
+    @contextlib.contextmanager
+    def paused(self, is_paused: bool = True) -> Iterator[None]:
+        """For backward passes that are no part of a training step."""
+        before, self._hooks.paused = self._hooks.paused, is_paused
+        try:
+            yield
+        finally:
+            self._hooks.paused = before
+
+    def log_latest(self) -> None:
+        """Store the latest step although it was not due, as a framework has logged it."""
+        self._gradient_metrics.mark_logged()
+        self.journal.record_latest()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Counts, the spike baseline and the noise scale's averages.
+
+        Returns:
+            Plain Python values, the same on every rank.
+        """
+        own = {"format": FORMAT, "run_id": self.journal.run_id, "steps": self.steps_done}
+        return own | self._guards.state_dict() | self._gradient_metrics.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on, or go back, to `state`. Call it on all ranks. Its run's records are continued."""
+        check_format(state, "The monitor's state")
+        self._schedule.steps_done = state["steps"]
+        self._guards.load_state_dict(state)
+        self._gradient_metrics.load_state_dict(state)
+        self._hooks.clear()
+        self._means, self._pending, self.result = {}, None, StepResult(step=state["steps"])
+        self.journal.resume(state["run_id"], state["steps"])
+
+    def __reduce__(self) -> NoReturn:
+        raise SettingError(
+            "A GradMonitor cannot be copied or pickled, as its hooks stay with the original: make "
+            "a new one, and give it this one's state_dict()."
+        )
+
+    def _follow_parameters(self) -> None:
+        self._index = self._reducer.index
+        self._layers = Layers(self._index.names, self.options.grad_stats_by)
+        if self.options.log_noise_scale:
+            self._hooks.watch([parameter.tensor for parameter in self._source.parameters])
+
+    @torch.no_grad()
+    def _decide(self, means: Means | None, *, log: bool = False) -> Decision | None:
+        """Judge the step, and leave its result pending. None if the gradients are not complete."""
+        if self._pending:
+            raise SettingError(
+                "The last step is not finished: call after_step() after each before_step()."
+            )
+        add_into(self._means, means or {})
+        if self._source.is_accumulating():
+            return None
+        try:
+            reduced = self._reducer.reduce(self._measure())
+            self._schedule.steps_done += 1
+            decision = self._judge(reduced, log=log)
+            self._guards.raise_if_stuck(decision, self.steps_done)
+        except GradnormError as error:
+            if self._pending:
+                self.journal.record(self._finish())
+            self.journal.end_by(error)
+            self.ranks.barrier()  # The launcher kills all ranks as soon as one of them exits.
+            raise
+        if decision.skipped:
+            self._source.skip()
+        return decision
+
+    def _measure(self) -> LocalStep:
+        schedule, source, refusals = self._schedule, self._source, []
+        try:
+            source.refresh()
+        except SettingError as error:
+            refusals.append(str(error))
+        noise_sums = None
+        if schedule.wants_noise_scale:
+            refusals += self._hooks.refusals()
+            noise_sums = self._hooks.take()
+        scale = source.loss_scale()
+        wants_sums = schedule.wants_norm or scale is not None
+        means, self._means = self._means, {}
+        return LocalStep(
+            step=self.steps_done + 1,
+            parameters=source.parameters,
+            means=means,
+            loss_scale=1.0 if scale is None else scale,
+            sums=source.local_sums(schedule.wants_layer_norms) if wants_sums else None,
+            noise_sums=noise_sums,
+            refusal=next(iter(refusals), None),
+        )
+
+    def _judge(self, reduced: GlobalStep, *, log: bool) -> Decision:
+        if parameters_changed := self._reducer.index is not self._index:
+            self._follow_parameters()
+        step, index = self.steps_done, self._index
+        metrics = {name: mean for name, mean in reduced.means.items() if mean is not None}
+        has_targets = "loss" in metrics or "loss" not in reduced.means
+        squares = reduced.sums[:, SQUARES] if has_targets and reduced.sums is not None else None
+        norm = None if squares is None else math.sqrt(index.total(squares))
+        decision = self._guards.decide(norm, has_targets=has_targets, loss_scale=reduced.loss_scale)
+        if not has_targets:
+            self.journal.warn(
+                f"Step {step} has no targets. The step was skipped. "
+                "Its answers are empty, or max_seq_len cuts them off."
+            )
+
+        samples = incident = None
+        if squares is not None and norm is not None:
+            # Parameters that are new in this step had no hooks during its backward passes.
+            is_sound = not (decision.skipped or parameters_changed) and math.isfinite(norm)
+            if reduced.noise_sums and is_sound:
+                noise_sums = GroupSums(*reduced.noise_sums)
+                metrics |= self._gradient_metrics.of_noise(noise_sums, norm, reduced.loss_scale)
+                samples = noise_sums.samples
+            metrics |= self._gradient_metrics.of_norm(norm, decision)
+            metrics |= layer_metrics(reduced, norm, index, self._layers)
+            if decision.kind and decision.action:
+                incident = Incident(
+                    step=step,
+                    kind=decision.kind,
+                    action=decision.action,
+                    norm=norm if math.isfinite(norm) else None,
+                    baseline=decision.baseline,
+                    parameters=most_responsible(index.names, squares),
+                )
+        if incident and self._explain:
+            with self.paused(), torch.enable_grad():
+                incident = self._explain(incident)
+        self._pending = StepResult(
+            step=step,
+            metrics=metrics | {"skipped_steps": self._guards.skipped_steps},
+            norm=norm,
+            samples=samples,
+            skipped=decision.skipped,
+            should_log=log or decision.skipped or self.options.logs(step),
+            incident=incident,
+        )
+        return decision
+
+    def _finish(self) -> StepResult:
+        result, self._pending = self._pending, None
+        assert result
+        is_due = self.options.log_optimizer_metrics and self.options.measures_stats(result.step)
+        if is_due and not result.skipped:
+            state = self._source.optimizer_state()
+            updates = self._update_metrics.measure(state, self._index, self._layers)
+            result = dataclasses.replace(result, metrics=result.metrics | updates)
+        if result.should_log:
+            self._gradient_metrics.mark_logged()
+        self.result = result
+        return result
+
+
+def _refuse_unfit_ranks(
+    options: Options, ranks: Ranks, pipeline_group: dist.ProcessGroup | None
+) -> None:
+    first, *others = ranks.all_gather_object(dataclasses.asdict(options))
+    for rank, theirs in enumerate(others, start=1):
+        for key in (key for key in first if first[key] != theirs[key]):
+            fix = f"rank {rank} has {theirs[key]!r}; give all ranks the same options."
+            raise refusal(key, first[key], fix)
+    if pipeline_group:
+        if not set(dist.get_process_group_ranks(pipeline_group)) <= ranks.members():
+            raise SettingError(
+                "process_group lacks ranks of pipeline_group: leave process_group out."
+            )
+        if options.log_noise_scale and pipeline_group.size() > 1:
+            raise refusal("log_noise_scale", True, "it cannot span pipeline stages; turn it off.")

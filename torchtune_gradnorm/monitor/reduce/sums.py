@@ -1,0 +1,139 @@
+"""One read of each local shard, giving a row of float64 sums that add up across ranks."""
+
+import functools
+import importlib.util
+import math
+from array import array
+from collections.abc import Mapping, Sequence
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchtune_gradnorm.monitor.reduce.devices import (
+    has_float64,
+    numbers_to_device,
+    summing_device,
+    to_device,
+)
+from torchtune_gradnorm.monitor.reduce.shards import blocks
+
+SQUARES, ABS_SUM, ABS_MAX = range(3)
+PLAIN, DETAIL = (2.0,), (2.0, 1.0, math.inf)  # The norm order of each column.
+
+_KERNEL_ELEMENT_SIZES = {torch.float32: 4, torch.bfloat16: 2}
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_EMPTY = torch.empty(0, device="cpu")
+
+
+@functools.cache
+def cpu_kernels() -> ModuleType | None:
+    """Imported at the first CPU tensor, so GPU runs never pay for it. None with torch alone."""
+    if importlib.util.find_spec("numba") is None:
+        return None
+    return importlib.import_module("torchtune_gradnorm.monitor.reduce.cpu_kernels")
+
+
+def kernel_element_sizes(tensors: Sequence[Any]) -> list[int]:
+    """Bytes an element for the dense CPU tensors that `cpu_kernels` can read, and 0 for others."""
+    return [
+        _KERNEL_ELEMENT_SIZES.get(t.dtype, 0)
+        if type(t) in _PLAIN_TYPES and t.is_cpu and t.is_contiguous()
+        else 0
+        for t in tensors
+    ]
+
+
+def local_sums(shards: Sequence[Tensor | None], *, detail: bool = False) -> Tensor:
+    """A row for each shard: SQUARES, with ABS_SUM and ABS_MAX if `detail`. None gives zeros."""
+    return NormAccumulator(DETAIL if detail else PLAIN).read(shards).table()
+
+
+class NormAccumulator:
+    """A row for each shard read, with the sum of |x|^order, or the maximum, for each order.
+
+    On a GPU `read` only launches the norms, so that a hook can afford it for each gradient.
+    """
+
+    def __init__(self, orders: tuple[float, ...] = PLAIN) -> None:
+        self._orders = orders
+        self.rows = 0
+        # The CPU kernel's results, in one buffer. As small tensors, kept between the large ones of
+        # a backward pass, they would fragment the heap.
+        self._on_host = array("d")
+        # For each device: the row of each piece, and for each order each piece's norm.
+        self._norms: dict[torch.device, tuple[list[int], dict[float, list[Tensor]]]] = {}
+
+    def read(self, shards: Sequence[Any]) -> "NormAccumulator":
+        sizes = kernel_element_sizes(shards)
+        if any(sizes) and self._orders in (PLAIN, DETAIL) and (kernels := cpu_kernels()):
+            dense = [shard if size else _EMPTY for shard, size in zip(shards, sizes, strict=True)]
+            columns = [list(map(Tensor.numel, dense)), sizes, list(map(Tensor.data_ptr, dense))]
+            self._on_host.frombytes(kernels.sums(columns, detail=self._orders == DETAIL).tobytes())
+        else:
+            sizes = [0] * len(shards)
+            self._on_host.extend([0.0] * (len(self._orders) * len(shards)))
+        if not all(sizes):
+            rows = enumerate(zip(shards, sizes, strict=True), self.rows)
+            self._read_with_torch({row: s for row, (s, size) in rows if s is not None and not size})
+        self.rows += len(shards)
+        return self
+
+    @torch.no_grad()
+    def _read_with_torch(self, shards: Mapping[int, Tensor]) -> None:
+        """It serves any device, dtype and layout, through torch's multi-tensor norms."""
+        groups: dict[tuple[torch.device, torch.dtype, bool], list[tuple[int, Tensor]]] = {}
+        for row, shard in shards.items():
+            for piece in _pieces(shard, self._orders):
+                # One strided piece would take its whole list off CUDA's multi-tensor kernel.
+                kind = piece.device, piece.dtype, piece.is_contiguous()
+                groups.setdefault(kind, []).append((row, piece))
+        for (device, *_), group in groups.items():
+            rows, norms = self._norms.setdefault(device, ([], {o: [] for o in self._orders}))
+            rows += [row for row, _ in group]
+            pieces = [piece for _, piece in group]
+            wide = torch.float64 if has_float64(device) else torch.float32
+            for order in self._orders:
+                norms[order] += torch._foreach_norm(pieces, order, dtype=wide)
+
+    def table(self) -> Tensor:
+        """On the GPU if a shard was there, so that the host does not wait."""
+        if not self.rows:
+            return torch.zeros(0, len(self._orders), dtype=torch.float64, device="cpu")
+        table = torch.frombuffer(self._on_host, dtype=torch.float64).view(self.rows, -1).clone()
+        table = to_device(table, summing_device(self._norms))
+        for rows, norms in self._norms.values():
+            index = numbers_to_device(rows, table.device, torch.long)
+            for column, order in enumerate(self._orders):
+                values = to_device(torch.stack(norms[order]), table.device).double()
+                if order == math.inf:
+                    table[:, column].scatter_reduce_(0, index, values, "amax")
+                else:
+                    table[:, column].index_add_(0, index, values**order)
+        return table
+
+
+def _pieces(shard: Tensor, orders: Sequence[float]) -> list[Tensor]:
+    """Views whose norms torch can take in a wider dtype without a large copy."""
+    if shard.is_sparse:
+        shard = shard.coalesce().values()
+    if shard.numel() == 0:
+        return []
+    if shard.is_complex():
+        return [block.abs() for block in blocks(shard)]
+    if shard.is_cuda and shard.is_contiguous() and all(order in DETAIL for order in orders):
+        # This kernel widens as it reads, but gives every piece the scratch that the largest needs.
+        return list(blocks(shard, 1 << 26))
+    return list(blocks(shard))
+
+
+def unscaled(sums: Tensor, loss_scale: Tensor | float | None) -> Tensor:
+    """From `local_sums` of gradients that carry `loss_scale`, those of the true gradients."""
+    if loss_scale is None:
+        return sums
+    if isinstance(loss_scale, Tensor):
+        loss_scale = to_device(loss_scale, sums.device).double()
+    sums /= loss_scale
+    sums[:, SQUARES] /= loss_scale
+    return sums

@@ -1,0 +1,68 @@
+"""What `GradMonitor` needs from a framework. docs/architecture.md shows how to add one."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from torchtune_gradnorm.monitor.reduce.index import LocalParameter
+
+
+class OptimizerState(NamedTuple):
+    """The optimizers after a step.
+
+    Attributes:
+        optimizers: Unwrapped, or views that present a framework's state as a torch optimizer's.
+        weights: For each parameter, the tensor that stands for it in those optimizers.
+        stepped: For each parameter, whether it took part in the step.
+        has_gradients: Whether `weights` still have the step's gradients.
+    """
+
+    optimizers: Sequence[Optimizer]
+    weights: Sequence[Tensor]
+    stepped: Sequence[bool]
+    has_gradients: bool = True
+
+
+class GradientSource(Protocol):
+    """Finds this rank's gradients, and carries out the monitor's decision. It decides nothing.
+
+    Attributes:
+        device: Where the gradients are.
+        parameters: The trained parameters. It stays the same object until they change.
+        cannot_skip: Why a step cannot be skipped, if it cannot.
+    """
+
+    device: torch.device
+    parameters: Sequence[LocalParameter]
+    cannot_skip: str | None = None
+
+    def is_accumulating(self) -> bool:
+        """Whether more micro-batches come before the optimizer really steps."""
+        return False
+
+    def refresh(self) -> None:
+        """Called first at each step, to bring `parameters` up to date.
+
+        A `SettingError` from here is raised on all ranks.
+        """
+
+    def loss_scale(self) -> Tensor | float | None:
+        """The factor that fp16 training put on the loss, if any."""
+        return None
+
+    def local_sums(self, detail: bool) -> Tensor:
+        """`reduce.sums.local_sums` of this rank's piece of each gradient, without a loss scale."""
+        ...
+
+    def clip(self, factor: float, norm: float) -> None:
+        """Make the optimizer step on `factor` times the gradients, whose global norm is `norm`."""
+        ...
+
+    def skip(self) -> None:
+        """See to it that this step changes no weight."""
+        ...
+
+    def optimizer_state(self) -> OptimizerState: ...

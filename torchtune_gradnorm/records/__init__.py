@@ -1,0 +1,1 @@
+"""The stored formats, with one writer and one reader. docs/records.md describes them."""

@@ -1,0 +1,1 @@
+"""The datasets, and the micro-batches that are made from them."""

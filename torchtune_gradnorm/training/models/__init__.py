@@ -1,0 +1,1 @@
+"""Building, sharding and running the models."""

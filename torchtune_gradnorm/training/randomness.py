@@ -1,0 +1,44 @@
+"""The global random state of Python, NumPy and torch."""
+
+import contextlib
+import random
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import torch
+
+from torchtune_gradnorm.monitor.reduce.devices import CPU
+
+
+def seed_all(*entropy: int) -> None:
+    seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
+    for set_seed in (torch.manual_seed, np.random.seed, random.seed):
+        set_seed(seed)
+
+
+@contextlib.contextmanager
+def random_state_kept(device: torch.device) -> Iterator[None]:
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    devices = [] if device.type == "cpu" else [device]
+    with torch.random.fork_rng(devices, device_type=device.type):
+        yield
+    random.setstate(python_state)
+    np.random.set_state(numpy_state)
+
+
+@contextlib.contextmanager
+def draws_random_numbers() -> Iterator[Callable[[], bool]]:
+    """Run code on a fixed state of the host's generators. The result tells if it drew from one."""
+
+    def reset() -> None:
+        for set_seed in (torch.default_generator.manual_seed, np.random.seed, random.seed):
+            set_seed(0)
+
+    def draw() -> tuple[float, ...]:
+        return torch.rand((), device=CPU).item(), np.random.random(), random.random()
+
+    with random_state_kept(CPU):
+        reset()
+        first_draws = draw()
+        reset()
+        yield lambda: draw() != first_draws
