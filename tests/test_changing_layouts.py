@@ -152,7 +152,9 @@ class Scenario:
             "loss": (dist.get_world_size() - 1) / 2,
         }
         wanted |= dict.fromkeys(names, 3.0)
-        if self.is_alike and any(self.layouts.values()):  # Plain tensors alone stay on their rank.
+        # `clip_grad_norm_` talks only to the ranks of its tensors' meshes.
+        sizes = [layout[0].size() for layout in self.layouts.values() if layout]
+        if self.is_alike and dist.get_world_size() in sizes:
             clipped = refusal_or(lambda: float(clip_grad_norm_(self.model.parameters(), math.inf)))
         else:
             clipped = None

@@ -60,10 +60,10 @@ class InBackwardGradients(ParameterGradients):
         """Its first row is zero, and serves the parameters that get no gradient."""
         return NormAccumulator(DETAIL if self._schedule.wants_layer_norms else PLAIN).read([None])
 
-    def refresh(self) -> None:
+    def refresh(self, *, sizes: bool) -> None:
         self._finished_norms = self._norms if self._rows else self._new_norms()
         self._finished_rows, self._rows = self._rows, {}
-        super().refresh()
+        super().refresh(sizes=sizes)
 
     def local_sums(self, detail: bool) -> Tensor:
         table = self._finished_norms.table()

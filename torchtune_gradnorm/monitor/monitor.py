@@ -281,7 +281,7 @@ class GradMonitor:
     def _measure(self) -> LocalStep:
         schedule, source, refusals = self._schedule, self._source, []
         try:
-            source.refresh()
+            source.refresh(sizes=self.options.measures_stats(self.steps_done + 1))
         except SettingError as error:
             refusals.append(str(error))
         noise_sums = None

@@ -46,8 +46,8 @@ class ParameterGradients(GradientSource):
     def is_accumulating(self) -> bool:
         return wrappers.is_accumulating(self._optimizers[0])
 
-    def refresh(self) -> None:
-        self._watched.refresh()
+    def refresh(self, *, sizes: bool) -> None:
+        self._watched.refresh(sizes=sizes)
         self.parameters = self._watched.all
 
     def loss_scale(self) -> Tensor | None:
@@ -62,12 +62,10 @@ class ParameterGradients(GradientSource):
         return local_sums(self._local_gradients(), detail=detail)
 
     def _local_gradients(self) -> list[Tensor | None]:
-        return [
-            tensor.grad
-            if sharding.mesh is None
-            else local_values_as(tensor.grad, sharding.placements)
-            for _, _, tensor, sharding in self.parameters
-        ]
+        gradients = [tensor.grad for tensor in self._watched.tensors]
+        if placements := self._watched.placements:
+            return list(map(local_values_as, gradients, placements))
+        return gradients
 
     def clip(self, factor: float, norm: float) -> None:
         scale_([p.grad for p in self._watched.tensors if p.grad is not None], factor)

@@ -43,10 +43,10 @@ class GradientSource(Protocol):
         """Whether more micro-batches come before the optimizer really steps."""
         return False
 
-    def refresh(self) -> None:
+    def refresh(self, *, sizes: bool) -> None:
         """Called first at each step, to bring `parameters` up to date.
 
-        A `SettingError` from here is raised on all ranks.
+        Their sizes matter only if `sizes` is set. A `SettingError` is raised on all ranks.
         """
 
     def loss_scale(self) -> Tensor | float | None:

@@ -1,6 +1,6 @@
 """Following a model's trained parameters as they are frozen, unfrozen, resized or replaced."""
 
-import itertools
+import gc
 import logging
 import operator
 from collections.abc import Sequence
@@ -24,6 +24,7 @@ class WatchedParameters:
     Attributes:
         all: In the model's order. It stays the same object until one of them changes.
         tensors: The `tensor` of each.
+        placements: Those of each, or none at all if there is no DTensor among them.
     """
 
     def __init__(
@@ -35,8 +36,8 @@ class WatchedParameters:
         self._has_warned = False
         self._find(self._held())
 
-    def refresh(self) -> None:
-        """Call it after backward.
+    def refresh(self, *, sizes: bool) -> None:
+        """Call it after backward. A parameter that is resized in place is seen only with `sizes`.
 
         Raises:
             SettingError: If the optimizers hold parameters that the model no longer uses.
@@ -45,7 +46,7 @@ class WatchedParameters:
         if not (
             _are_same(held, self._known_held)
             and _are_same(self._members(), self._known_members)
-            and list(map(Tensor.numel, self.tensors)) == self._sizes
+            and (not sizes or list(map(Tensor.numel, self.tensors)) == self._sizes)
             and self._trainable() == self._known_trainable
         ):
             self._find(held)
@@ -66,8 +67,8 @@ class WatchedParameters:
         return [p for group in groups for p in group["params"] if p.requires_grad]
 
     def _members(self) -> list[object]:
-        """Every parameter and submodule. `model.parameters()` would take longer than the norm."""
-        return list(itertools.chain.from_iterable(map(dict.values, self._member_tables)))
+        """The values of all `_member_tables`. A walk in Python would take longer than the norm."""
+        return gc.get_referents(*self._member_tables)
 
     def _trainable(self) -> list[bool]:
         return [p.requires_grad for p in self._not_held] if self._whole_model else []
@@ -98,6 +99,9 @@ class WatchedParameters:
                 shardings(tensors),
             )
         )
+
+        placements = [parameter.sharding.placements for parameter in self.all]
+        self.placements = placements if any(placements) else []
 
         modules = list(self._model.modules())
         self._member_tables: list[Any] = [

@@ -9,7 +9,8 @@ A tensor is a row of `table`: its element count, its element size, then one addr
 """
 
 import contextlib
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numba
@@ -212,9 +213,13 @@ def _share_out(kernels: Any, table: np.ndarray, columns: int, *arguments: Any) -
     return out
 
 
-def sums(columns: Sequence[Sequence[int]], *, detail: bool) -> np.ndarray:
+def _table(columns: Sequence[Iterable[int]]) -> np.ndarray:
+    return np.fromiter(itertools.chain(*columns), np.int64).reshape(len(columns), -1).T.copy()
+
+
+def sums(columns: Sequence[Iterable[int]], *, detail: bool) -> np.ndarray:
     """For each tensor: the sum of squares, and with `detail` the sum and the maximum of |x|."""
-    shares = _share_out(_SUMS, np.array(columns, dtype=np.int64).T.copy(), 3, detail)
+    shares = _share_out(_SUMS, _table(columns), 3, detail)
     if not detail:
         return shares[:, :, :1].sum(axis=0)
     return np.column_stack([shares[:, :, :2].sum(axis=0), shares[:, :, 2].max(axis=0)])
@@ -222,5 +227,6 @@ def sums(columns: Sequence[Sequence[int]], *, detail: bool) -> np.ndarray:
 
 def adam_sums(columns: Sequence[Sequence[int]], rules: torch.Tensor) -> torch.Tensor:
     """For each tensor: the squared weights, first moments and updates, and the updates lost."""
-    table = np.array(columns, dtype=np.int64).T.copy()
-    return torch.from_numpy(_share_out(_ADAM, table, 4, rules.float().numpy()).sum(axis=0))
+    return torch.from_numpy(
+        _share_out(_ADAM, _table(columns), 4, rules.float().numpy()).sum(axis=0)
+    )

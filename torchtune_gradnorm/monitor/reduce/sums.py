@@ -4,7 +4,7 @@ import functools
 import importlib.util
 import math
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -68,8 +68,14 @@ class NormAccumulator:
     def read(self, shards: Sequence[Any]) -> "NormAccumulator":
         sizes = kernel_element_sizes(shards)
         if any(sizes) and self._orders in (PLAIN, DETAIL) and (kernels := cpu_kernels()):
-            dense = [shard if size else _EMPTY for shard, size in zip(shards, sizes, strict=True)]
-            columns = [list(map(Tensor.numel, dense)), sizes, list(map(Tensor.data_ptr, dense))]
+            dense = shards
+            if not all(sizes):
+                dense = [s if size else _EMPTY for s, size in zip(shards, sizes, strict=True)]
+            columns: list[Iterable[int]] = [
+                map(Tensor.numel, dense),
+                sizes,
+                map(Tensor.data_ptr, dense),
+            ]
             self._on_host.frombytes(kernels.sums(columns, detail=self._orders == DETAIL).tobytes())
         else:
             sizes = [0] * len(shards)
