@@ -80,7 +80,7 @@ class Scenario:
                 getattr(self.model, name).requires_grad_(kind == "unfreeze")
         elif kind == "rename":
             if is_here and not everywhere:
-                self.model.register_parameter("other", self.model._parameters.pop(name))
+                self.model.register_parameter(name.upper(), self.model._parameters.pop(name))
         elif kind == "resize" and self.layouts[name] is None:
             if is_here:
                 getattr(self.model, name).grad = None
@@ -109,7 +109,8 @@ class Scenario:
             for n, s in self.shapes.items()
             if n not in self.frozen
         }
-        for name, parameter in self.model.named_parameters():
+        for own_name, parameter in self.model.named_parameters():
+            name = own_name.lower()
             is_known = name in truth and parameter.shape == truth[name].shape
             whole = truth[name] if is_known else torch.ones(parameter.shape)
             layout = (

@@ -51,13 +51,10 @@ class GradientMetrics:
         self._noise.load_state_dict(state["noise_scale"])
 
 
-def layer_metrics(
-    reduced: GlobalStep, norm: float, index: ParameterIndex, layers: Layers
-) -> dict[str, float]:
-    if reduced.sums is None or reduced.maxima is None:
-        return {}
+def layer_metrics(reduced: GlobalStep, index: ParameterIndex, layers: Layers) -> dict[str, float]:
+    assert reduced.sums is not None and reduced.maxima is not None
     sizes = layers.pooled(index.sizes).clamp(min=1)
-    return {"l2_norm/grad/global": norm} | layers.named(
+    return layers.named(
         {
             "l2_norm/grad": layers.pooled(reduced.sums[:, SQUARES]).sqrt(),
             "abs_mean/grad": layers.pooled(reduced.sums[:, ABS_SUM]) / sizes,

@@ -325,7 +325,9 @@ class GradMonitor:
                 metrics |= self._gradient_metrics.of_noise(noise_sums, norm, reduced.loss_scale)
                 samples = noise_sums.samples
             metrics |= self._gradient_metrics.of_norm(norm, decision)
-            metrics |= layer_metrics(reduced, norm, index, self._layers)
+            if reduced.maxima is not None:
+                metrics["l2_norm/grad/global"] = norm
+                metrics |= layer_metrics(reduced, index, self._layers)
             if decision.kind and decision.action:
                 incident = Incident(
                     step=step,
@@ -338,9 +340,10 @@ class GradMonitor:
         if incident and self._explain:
             with self.paused(), torch.enable_grad():
                 incident = self._explain(incident)
+        metrics["skipped_steps"] = self._guards.skipped_steps
         self._pending = StepResult(
             step=step,
-            metrics=metrics | {"skipped_steps": self._guards.skipped_steps},
+            metrics=metrics,
             norm=norm,
             samples=samples,
             skipped=decision.skipped,
