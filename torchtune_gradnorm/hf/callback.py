@@ -155,4 +155,5 @@ class _GradCallback(TrainerCallback):
                 self.monitor.log_latest()
             elif "eval_loss" in logs:
                 self.monitor.journal.record_metrics({"eval_loss": logs["eval_loss"]})
+                self.monitor.add_validation_loss(logs["eval_loss"])
         return original(logs, *args, **rest)

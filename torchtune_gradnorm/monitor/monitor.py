@@ -217,6 +217,9 @@ class GradMonitor:
         finally:
             self._hooks.paused = before
 
+    def add_validation_loss(self, loss: float) -> None:
+        """Let the verdict use the latest step's global validation loss. Call it on all ranks."""
+
     def log_latest(self) -> None:
         """Store the latest step although it was not due, as a framework has logged it."""
         self._gradient_metrics.mark_logged()

@@ -113,7 +113,10 @@ class Trainer:
         self.optimizers.advance_schedule()
         self._tokens_since_log += tokens // world.tp_size
         self._seconds_since_log += time.perf_counter() - started
-        return self._with_own_metrics(result, self.validate() if validates else {})
+        validation = self.validate() if validates else {}
+        if "val_loss" in validation:
+            self.monitor.add_validation_loss(validation["val_loss"])
+        return self._with_own_metrics(result, validation)
 
     def validate(self) -> dict[str, float]:
         """The objective's metrics, as `val_loss` and so on, over each validation sample once."""
