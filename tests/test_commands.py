@@ -20,7 +20,7 @@ from runs import ROOT, data, start_weights, stored, train, tune, write_config
 
 def environment():
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    return os.environ | {"PATH": path, "PYTHONPATH": str(ROOT / "tests")}
+    return os.environ | {"PATH": path, "PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'tests'}"}
 
 
 def shell(*command, cwd):

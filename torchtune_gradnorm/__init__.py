@@ -5,6 +5,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from torchtune_gradnorm.errors import NonFiniteGradientError, SettingError
     from torchtune_gradnorm.monitor import GradMonitor, Mean, clip_grad_norm_, get_total_norm
+    from torchtune_gradnorm.records.history import read_metrics
 
 __all__ = [
     "GradMonitor",
@@ -13,6 +14,7 @@ __all__ = [
     "SettingError",
     "clip_grad_norm_",
     "get_total_norm",
+    "read_metrics",
 ]
 
 if not TYPE_CHECKING:
@@ -20,6 +22,8 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from torchtune_gradnorm import errors, monitor
+        from importlib import import_module
 
-        return getattr(errors if name.endswith("Error") else monitor, name)
+        home = "errors" if name.endswith("Error") else "monitor"
+        home = "records.history" if name == "read_metrics" else home
+        return getattr(import_module(f"{__name__}.{home}"), name)

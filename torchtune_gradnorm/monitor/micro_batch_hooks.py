@@ -22,7 +22,7 @@ class MicroBatchNormHooks:
     """Collects this rank's share of `noise_scale.GroupSums`, on the steps that measure it."""
 
     def __init__(self, model: nn.Module, schedule: Schedule) -> None:
-        self._schedule, self.paused = schedule, False
+        self._schedule = schedule
         self._hooked: set[Tensor] = set()
         self._slots: dict[nn.Module, list[tuple[nn.Module, str]]] = {}
         self._model = model
@@ -30,7 +30,7 @@ class MicroBatchNormHooks:
         self.clear()
 
     def _active(self) -> bool:
-        return not self.paused and self._schedule.wants_noise_scale
+        return not self._schedule.is_paused and self._schedule.wants_noise_scale
 
     def clear(self) -> None:
         self._squares = torch.zeros((), dtype=torch.float64, device="cpu")

@@ -14,6 +14,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from torchtune_gradnorm.errors import GradnormError, SettingError
+from torchtune_gradnorm.monitor.activations import ActivationStats
 from torchtune_gradnorm.monitor.gradient_metrics import GradientMetrics, layer_metrics
 from torchtune_gradnorm.monitor.guards import Decision, Guards, most_responsible
 from torchtune_gradnorm.monitor.in_backward import InBackwardGradients
@@ -107,12 +108,14 @@ class GradMonitor:
         self._gradient_metrics = GradientMetrics(self.options)
         self._update_metrics = UpdateMetrics(self.ranks)
         self._hooks = MicroBatchNormHooks(model, self._schedule)
+        self._activations = ActivationStats(model, self._schedule, self.ranks)
         self._follow_parameters()
         self._means: dict[str, Mean] = {}
         self._pending: StepResult | None = None  # From `before_step` to `after_step`.
         self.result = StepResult(step=0)
         # Hooks that outlived the monitor would collect for a step that never comes.
         weakref.finalize(self, self._hooks.close)
+        weakref.finalize(self, self._activations.close)
         weakref.finalize(self, self.journal.abandon)
 
     @property
@@ -211,11 +214,11 @@ class GradMonitor:
     @contextlib.contextmanager
     def paused(self, is_paused: bool = True) -> Iterator[None]:
         """For backward passes that are no part of a training step."""
-        before, self._hooks.paused = self._hooks.paused, is_paused
+        before, self._schedule.is_paused = self._schedule.is_paused, is_paused
         try:
             yield
         finally:
-            self._hooks.paused = before
+            self._schedule.is_paused = before
 
     def add_validation_loss(self, loss: float) -> None:
         """Let the verdict use the latest step's global validation loss. Call it on all ranks."""
@@ -241,6 +244,7 @@ class GradMonitor:
         self._guards.load_state_dict(state)
         self._gradient_metrics.load_state_dict(state)
         self._hooks.clear()
+        self._activations.clear()
         self._means, self._pending, self.result = {}, None, StepResult(step=state["steps"])
         self.journal.resume(state["run_id"], state["steps"])
 
@@ -268,8 +272,9 @@ class GradMonitor:
             return None
         try:
             reduced = self._reducer.reduce(self._measure())
+            activations = self._activations.take() if self._schedule.wants_activations else {}
             self._schedule.steps_done += 1
-            decision = self._judge(reduced, log=log)
+            decision = self._judge(reduced, activations, log=log)
             self._guards.raise_if_stuck(decision, self.steps_done)
         except GradnormError as error:
             if self._pending:
@@ -304,7 +309,7 @@ class GradMonitor:
             refusal=next(iter(refusals), None),
         )
 
-    def _judge(self, reduced: GlobalStep, *, log: bool) -> Decision:
+    def _judge(self, reduced: GlobalStep, activations: dict[str, float], *, log: bool) -> Decision:
         if parameters_changed := self._reducer.index is not self._index:
             self._follow_parameters()
         step, index = self.steps_done, self._index
@@ -343,6 +348,7 @@ class GradMonitor:
         if incident and self._explain:
             with self.paused(), torch.enable_grad():
                 incident = self._explain(incident)
+        metrics |= activations
         metrics["skipped_steps"] = self._guards.skipped_steps
         self._pending = StepResult(
             step=step,

@@ -23,6 +23,9 @@ _CLIP_ALIASES = (
     "clip_gradient_norm",
 )
 
+# What is measured at `grad_stats_every_n_steps`.
+_STATS_KEYS = ("log_layer_norms", "log_optimizer_metrics", "log_noise_scale", "log_activations")
+
 
 @dataclass(kw_only=True)
 class Options:
@@ -33,6 +36,7 @@ class Options:
     log_layer_norms: bool = False
     log_optimizer_metrics: bool = False
     log_noise_scale: bool = False
+    log_activations: bool = False
     log_every_n_steps: int = 1
     grad_stats_every_n_steps: int | None = None
     grad_stats_by: str = "parameter"
@@ -41,7 +45,7 @@ class Options:
 
     def __post_init__(self) -> None:
         self.clip_grad_norm = parsing.limit("clip_grad_norm", self.clip_grad_norm)
-        for key in ("log_grad_norm", "log_layer_norms", "log_optimizer_metrics", "log_noise_scale"):
+        for key in ("log_grad_norm", *_STATS_KEYS):
             setattr(self, key, parsing.flag(key, getattr(self, key)))
         self._parse_interval("log_every_n_steps", default=1)
         self._parse_interval("grad_stats_every_n_steps", default=self.log_every_n_steps)
@@ -66,8 +70,10 @@ class Options:
         return cls(**keywords)
 
     def measures_stats(self, step: int) -> bool:
-        wanted = self.log_layer_norms or self.log_optimizer_metrics or self.log_noise_scale
-        return wanted and step % (self.grad_stats_every_n_steps or 1) == 0
+        return (
+            any(getattr(self, key) for key in _STATS_KEYS)
+            and step % (self.grad_stats_every_n_steps or 1) == 0
+        )
 
     def logs(self, step: int) -> bool:
         return step % self.log_every_n_steps == 0 or self.measures_stats(step)

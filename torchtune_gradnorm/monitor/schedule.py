@@ -11,6 +11,7 @@ class Schedule:
 
     options: Options
     steps_done: int = 0
+    is_paused: bool = False  # Whether passes through the model are no part of a step.
 
     @property
     def wants_norm(self) -> bool:
@@ -19,6 +20,10 @@ class Schedule:
     @property
     def wants_layer_norms(self) -> bool:
         return self.options.log_layer_norms and self.options.measures_stats(self.steps_done + 1)
+
+    @property
+    def wants_activations(self) -> bool:
+        return self.options.log_activations and self.options.measures_stats(self.steps_done + 1)
 
     @property
     def wants_noise_scale(self) -> bool:

@@ -1,7 +1,8 @@
 """One run's records as arrays."""
 
 import bisect
-from dataclasses import dataclass, fields
+import os
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ import numpy as np
 from torchtune_gradnorm.errors import RecordsError
 from torchtune_gradnorm.records.incident import Incident
 from torchtune_gradnorm.records.reader import find_runs, read_records
+from torchtune_gradnorm.records.verdict import Verdict
 
 
 class Series(NamedTuple):
@@ -32,31 +34,36 @@ class _Block(NamedTuple):
 
 @dataclass(kw_only=True)
 class History:
+    """One history: records that a resume or a rollback has superseded are left out.
+
+    Attributes:
+        settings: The latest `start` record.
+        state: `finished`, `interrupted` or `failed`, or `unfinished` if no end is recorded.
+        end_reason: The signal or the error that ended it.
+    """
+
     name: str
     file: Path
     earlier_runs: int
-    settings: dict[str, Any]
-    incidents: list[Incident]
-    _blocks: dict[tuple[str, ...], _Block]
+    settings: dict[str, Any] = field(default_factory=dict)
+    incidents: list[Incident] = field(default_factory=list)
+    state: str = "unfinished"
+    end_reason: str | None = None
+    _verdicts: list[tuple[int, Verdict]] = field(default_factory=list)
+    _updates: list[tuple[int, dict[str, Any]]] = field(default_factory=list)
+    _blocks: dict[tuple[str, ...], _Block] = field(default_factory=dict)
 
     @classmethod
     def load(cls, path: Path) -> "History":
         """The latest run under `path`."""
         *earlier, file = find_runs(path)
-        run = cls(
-            name=str(path),
-            file=file,
-            earlier_runs=len(earlier),
-            settings={},
-            incidents=[],
-            _blocks={},
-        )
+        run = cls(name=str(path), file=file, earlier_runs=len(earlier))
         try:
             for record in read_records(file):
                 run._add(record["type"], record["step"], record[record["type"]])
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise RecordsError(f"{file} has a damaged record ({error!r}): restore it.") from error
-        if not (run.last_step or run.incidents):
+        if not (run.last_step or run.incidents or run.state != "unfinished"):
             raise RecordsError(f"{file} has no logged step: wait for one, or log more often.")
         return run
 
@@ -66,13 +73,31 @@ class History:
             block.steps.append(step)
             block.rows.append(np.array(list(body.values()), dtype=np.float64))
         elif kind == "incident":
-            self.incidents.append(Incident(**{f.name: body[f.name] for f in fields(Incident)}))
+            self.incidents.append(_known_fields(Incident, body))
+        elif kind == "verdict":
+            self._verdicts.append((step, _known_fields(Verdict, body)))
+        elif kind == "updates":
+            self._updates.append((step, body))
+        elif kind == "end":
+            self.state, self.end_reason = body["state"], body["reason"]
         elif kind == "start":
-            self.settings = body
-            self.incidents = [incident for incident in self.incidents if incident.step <= step]
+            self.settings, self.state, self.end_reason = body, "unfinished", None
+            self.incidents = [i for i in self.incidents if i.step <= step or i.kind == "rollback"]
+            self._verdicts = [(at, verdict) for at, verdict in self._verdicts if at <= step]
+            self._updates = [(at, updates) for at, updates in self._updates if at <= step]
             for block in self._blocks.values():
                 kept = bisect.bisect_right(block.steps, step)
                 del block.steps[kept:], block.rows[kept:]
+
+    @property
+    def verdict(self) -> Verdict | None:
+        """The last one that the live run stored. `analysis.verdict.verdict_on` has the last word."""
+        return self._verdicts[-1][1] if self._verdicts else None
+
+    @property
+    def updates(self) -> dict[int, dict[str, Any]]:
+        """The `updates` records, by step."""
+        return dict(self._updates)
 
     @property
     def last_step(self) -> int:
@@ -80,12 +105,25 @@ class History:
 
     @property
     def summary(self) -> str:
-        parts = [f"{self.last_step:,} steps"]
-        if len(loss := self.series("loss").finite().values):
-            parts.append(f"loss {loss[0]:.4g} at first and {loss[-1]:.4g} at last")
+        planned = self.settings.get("planned_steps")
+        of_planned = f" of {planned:,}" if planned and self.state != "finished" else ""
+        parts = [f"{self.state}, {self.last_step:,}{of_planned} steps"]
+        if len(loss := self.series("loss").values):
+            first, last = (f"{v:.4g}" if np.isfinite(v) else "not finite" for v in loss[[0, -1]])
+            parts.append(f"loss {first} at first and {last} at last")
         if self.earlier_runs:
             parts.append(f"the latest of {self.earlier_runs + 1} runs in {self.file.parent}")
         return ", ".join(parts) + "."
+
+    def rows(self) -> list[dict[str, float]]:
+        """For each logged step, its number as `step` and all its metrics."""
+        rows: dict[int, dict[str, float]] = {}
+        for keys, block in self._blocks.items():
+            for step, values in zip(block.steps, block.rows, strict=True):
+                rows.setdefault(step, {"step": step}).update(
+                    zip(keys, values.tolist(), strict=True)
+                )
+        return [rows[step] for step in sorted(rows)]
 
     def series(self, key: str) -> Series:
         steps, values = self.table([key])
@@ -110,3 +148,20 @@ class History:
                 steps += block.steps
         order = np.argsort(steps, kind="stable")
         return Series(np.array(steps, dtype=np.int64)[order], np.concatenate(tables)[order])
+
+
+def _known_fields(kind: type[Any], body: dict[str, Any]) -> Any:
+    return kind(**{f.name: body[f.name] for f in fields(kind) if f.name in body})
+
+
+def read_metrics(output_dir: str | os.PathLike[str]) -> list[dict[str, float]]:
+    """A run's metrics, ready for `pandas.DataFrame`.
+
+    Args:
+        output_dir: A run's folder, which stands for its latest run, or one of its record files.
+
+    Returns:
+        One row for each logged step, with its number under `step`, and with resumes and rollbacks
+        resolved. A value that was not finite is NaN.
+    """
+    return History.load(Path(output_dir).expanduser()).rows()

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from torchtune_gradnorm.records.origin import describe_origin
+
 _ACTIONS = {
     "warn": "The step was applied",
     "clip": "It was clipped to the baseline",
@@ -24,11 +26,15 @@ class Incident:
     samples: list[list[list[int]]] = field(default_factory=list)
     replay: str | None = None
     culprit: dict[str, Any] | None = None
+    origin: dict[str, Any] | None = None
+    detail: str | None = None
 
     def describe(self) -> str:
         """One line, safe to print in a terminal."""
         sentences = [f"Step {self.step}: {self._what()}", _ACTIONS[self.action]]
-        sentences += filter(None, [self._where(), self._which_sample()])
+        sentences += filter(
+            None, [self._where(), describe_origin(self.origin), self._which_sample()]
+        )
         return printable(". ".join(sentences) + ".")
 
     def _what(self) -> str:

@@ -8,7 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 from torch import nn
 from torchtune import training
 from tqdm import tqdm
@@ -91,6 +91,13 @@ class Run:
             "ranks": self.world.size,
             "samples_per_step": self.samples_per_step,
             "seed": self.seed,
+            "optimizer": OmegaConf.select(cfg, "optimizer._component_"),
+            "optimizer.lr": OmegaConf.select(cfg, "optimizer.lr"),
+            "optimizer.weight_decay": OmegaConf.select(cfg, "optimizer.weight_decay"),
+            "lr_scheduler.num_warmup_steps": OmegaConf.select(cfg, "lr_scheduler.num_warmup_steps"),
+            "model": OmegaConf.select(cfg, "model._component_"),
+            "model.lora_rank": OmegaConf.select(cfg, "model.lora_rank"),
+            "epochs": self.settings.epochs,
         }
         self.journal = Journal(self.world.ranks, self.settings.output_dir, facts)
         self.saver = Saver(self.settings, self.world, self.folder.path)

@@ -1,0 +1,1 @@
+"""Finding where a value that is not finite began."""
