@@ -3,11 +3,12 @@
 # Every Python process imports this file for `import_hook`, so it imports nothing, not even typing.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from torchtune_gradnorm.errors import NonFiniteGradientError, SettingError
+    from torchtune_gradnorm.errors import DivergenceError, NonFiniteGradientError, SettingError
     from torchtune_gradnorm.monitor import GradMonitor, Mean, clip_grad_norm_, get_total_norm
     from torchtune_gradnorm.records.history import read_metrics
 
 __all__ = [
+    "DivergenceError",
     "GradMonitor",
     "Mean",
     "NonFiniteGradientError",

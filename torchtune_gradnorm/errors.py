@@ -16,6 +16,10 @@ class NonFiniteGradientError(GradnormError, RuntimeError):
     """Training cannot go on. Raised on all ranks at the same step."""
 
 
+class DivergenceError(GradnormError, RuntimeError):
+    """The loss has diverged, and `on_divergence` says to stop. Raised on all ranks."""
+
+
 class RecordsError(GradnormError):
     """Stored records or state that cannot be read."""
 

@@ -51,6 +51,12 @@ def fraction(key: str, value: object) -> float:
     return _number(value)
 
 
+def ratio(key: str, value: object) -> float:
+    if not 1 < _number(value) < math.inf:
+        raise refusal(key, value, "use a number above 1.")
+    return _number(value)
+
+
 def limit(key: str, value: object, off: str = "no clipping") -> float | None:
     """A positive number, infinity included, or None for off."""
     if _word(value) in (*_UNSET, *_FALSE):

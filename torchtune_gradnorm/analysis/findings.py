@@ -7,10 +7,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from torchtune_gradnorm.analysis.verdict import verdict_on
 from torchtune_gradnorm.records.history import History
 
 LEAST_STEPS = 20
 MOST_DETAILS = 200
+_NOUNS = {
+    "spike": "spike",
+    "nonfinite": "non-finite step",
+    "loss": "non-finite loss value",
+    "rollback": "rollback",
+}
 
 
 class Finding(NamedTuple):
@@ -22,7 +29,11 @@ class Finding(NamedTuple):
 
 
 def findings(run: History) -> list[Finding]:
-    return [_clipping(run), _batch_size(run), _layers(run), _rounding(run), _incidents(run)]
+    observed = [_layers(run), _rounding(run), _incidents(run)]
+    if verdict_on(run).is_trouble:
+        claim = "No advice on clipping or batch size, as this run's gradients are not typical."
+        return [Finding("Tuning", claim, "Fix what the verdict names first."), *observed]
+    return [_clipping(run), _batch_size(run), *observed]
 
 
 def _count(number: int, noun: str) -> str:
@@ -35,13 +46,15 @@ def _rounded(value: float) -> str:
     return f"{value:,.0f}" if value >= 10 else f"{value:g}"
 
 
-def _unmeasured(topic: str, flag: str) -> Finding:
+def _unmeasured(run: History, topic: str, flag: str) -> Finding:
+    if run.settings.get(flag):
+        return Finding(topic, "Not measured yet: the run has reached no step that measures it.")
     return Finding(topic, f"Not measured: set {flag}=True.")
 
 
 def _clipping(run: History) -> Finding:
     if not len((logged := run.series("grad_norm")).steps):
-        return _unmeasured("Clipping", "log_grad_norm")
+        return _unmeasured(run, "Clipping", "log_grad_norm")
     steps, norms = logged.finite()
     present = "This run does not clip."
     if (limit := run.settings.get("clip_grad_norm")) and len(norms):
@@ -68,7 +81,7 @@ def _batch_size(run: History) -> Finding:
     topic = "Batch size"
     steps, table = run.table(["noise_scale/samples", "noise_scale/rel_error", "samples_per_step"])
     if not len(steps):
-        return _unmeasured(topic, "log_noise_scale")
+        return _unmeasured(run, topic, "log_noise_scale")
     known = np.flatnonzero(~np.isnan(table[:, 0]))
     if not len(known):
         return Finding(
@@ -79,18 +92,21 @@ def _batch_size(run: History) -> Finding:
         )
     scale, error, _ = table[known[-1]]
     low, high = error_band(scale, error)
+    advised = _rounded(max(scale, 1))
     batch = np.nanmedian(table[:, 2])
     if batch < low:
-        claim = f"The batch is below the noise scale: up to about {_rounded(scale)} samples, "
+        claim = f"The batch is below the noise scale: up to about {advised} samples, "
         claim += "a larger one should save steps."
-    elif batch > high:
-        claim = f"The batch is above the noise scale: about {_rounded(scale)} samples a step "
-        claim += "should reach the same loss on less data."
+    elif batch > max(high, 1):
+        claim = f"The batch is above the noise scale: a smaller one, down to about {advised}, "
+        claim += "may reach the same loss on less data."
     else:
-        claim = "The batch cannot be told apart from the noise scale."
+        claim = "The batch is as near the noise scale as we can tell: keep your batch size."
     evidence = (
         f"A step has {batch:,.0f} samples. At step {steps[known[-1]]:,} the noise scale is "
-        f"{_rounded(scale)} samples (95% interval: {_rounded(low)} to {_rounded(high)})."
+        f"{_rounded(scale)} samples (95% interval: {_rounded(low)} to {_rounded(high)}). "
+        "This is a rough guide: with Adam the best batch is often several times the noise scale, "
+        "and the learning rate must be tuned again."
     )
     if known[-1] < len(steps) - 1:
         claim = f"Up to step {steps[known[-1]]:,}, {claim[0].lower()}{claim[1:]}"
@@ -107,15 +123,16 @@ def error_band(scale: Any, rel_error: Any) -> tuple[Any, Any]:
 def _layers(run: History) -> Finding:
     names, (steps, norms) = run.layers("l2_norm/grad")
     if not names:
-        return _unmeasured("Layers", "log_layer_norms")
+        return _unmeasured(run, "Layers", "log_layer_norms")
     norms = norms[np.isfinite(norms).all(axis=1)]
     if len(norms) < 10:
         return Finding("Layers", "Too few steps to judge: it takes 10 measured, finite ones.")
     fifth = len(norms) // 5
-    early, late = np.median(norms[:fifth], axis=0), np.median(norms[-fifth:], axis=0)
+    # At most five, since a layer may die within the first steps.
+    early, late = np.median(norms[: min(fifth, 5)], axis=0), np.median(norms[-fifth:], axis=0)
     details = list(_odd_layers(names, early, late, is_zero=~norms[-fifth:].any(axis=0)))
     evidence = (
-        f"From the median norms of {_count(len(names), 'layer')} in the first and the last fifth "
+        f"From the median norms of {_count(len(names), 'layer')} at the start and in the last fifth "
         f"of {len(steps):,} measured steps."
     )
     if not details:
@@ -152,9 +169,12 @@ def _odd_layers(
 def _rounding(run: History) -> Finding:
     lost = run.series("update_lost_fraction").finite().values
     if not len(lost):
-        if run.layers("l2_norm/param")[0]:
+        sampled = [updates["update_lost_fraction"] for updates in run.updates.values()]
+        lost = np.array([share for share in sampled if share is not None])
+    if not len(lost):
+        if run.updates or run.layers("l2_norm/param")[0]:
             return Finding("Rounding", "Not measured: this optimizer's update cannot be derived.")
-        return _unmeasured("Rounding", "log_optimizer_metrics")
+        return _unmeasured(run, "Rounding", "log_optimizer_metrics")
     share = float(np.median(lost))
     evidence = (
         f"In the median of {_count(len(lost), 'measured step')}, {share:.1%} of the trained "
@@ -184,7 +204,8 @@ def _incidents(run: History) -> Finding:
         evidence += f" The first {MOST_DETAILS} are listed, and all are in {run.file.name}."
     return Finding(
         "Incidents",
-        f"{_count(kinds['spike'], 'spike')} and {_count(kinds['nonfinite'], 'non-finite step')}.",
+        " and ".join(_count(kinds[kind], noun) for kind, noun in _NOUNS.items() if kinds[kind])
+        + ".",
         evidence.strip(),
         [incident.describe() for incident in run.incidents[:MOST_DETAILS]],
         alarming=True,

@@ -1,32 +1,86 @@
-"""The `gradnorm` command."""
+"""The `gradnorm` command. Each subcommand imports what it needs, as `tune` loads this file too."""
 
 import argparse
+import dataclasses
+import json
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from torchtune_gradnorm.errors import GradnormError
 from torchtune_gradnorm.records.incident import printable
-from torchtune_gradnorm.report import write_report
+
+_RUN_HELP = "a run's output_dir, or one of its record files"
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    arguments = _parser().parse_args(argv)
+    try:
+        lines, status = arguments.run(arguments)
+    except (GradnormError, OSError) as error:
+        line = f"error: {printable(str(error))}"
+        if arguments.command == "report":
+            sys.exit(line)
+        print(line, file=sys.stderr)
+        sys.exit(2)
+    try:
+        print("\n".join(map(printable, lines)), flush=True)
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    if status:
+        sys.exit(status)
+
+
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="gradnorm")
     commands = parser.add_subparsers(dest="command", required=True)
     report = commands.add_parser(
         "report",
         help="say what a run's gradients did, and draw it",
-        description="Print the findings, and write report.html into the first folder.",
+        description="Print the verdict and the findings, and write a page into the first folder.",
     )
     report.add_argument(
         "runs",
         metavar="OUTPUT_DIR",
         nargs="+",
         type=Path,
-        help="a run's output_dir, or one of its record files; several are overlaid",
+        help=f"{_RUN_HELP}; several are compared",
     )
-    try:
-        lines = write_report([path.expanduser() for path in parser.parse_args(argv).runs])
-    except (GradnormError, OSError) as error:
-        sys.exit(f"error: {printable(str(error))}")
-    print("\n".join(map(printable, lines)))
+    report.set_defaults(run=_report)
+    check = commands.add_parser(
+        "check",
+        help="say whether a run is healthy",
+        description="Exit 0 if the run is healthy, 1 if it is not, and 2 if it cannot be read.",
+    )
+    check.add_argument("folder", metavar="OUTPUT_DIR", type=Path, help=_RUN_HELP)
+    check.add_argument("--json", action="store_true", help="print one JSON object")
+    check.set_defaults(run=_check)
+    return parser
+
+
+def _report(arguments: argparse.Namespace) -> tuple[list[str], int]:
+    from torchtune_gradnorm.report import write_report
+
+    return write_report([path.expanduser() for path in arguments.runs]), 0
+
+
+def _check(arguments: argparse.Namespace) -> tuple[list[str], int]:
+    from torchtune_gradnorm.analysis.findings import findings
+    from torchtune_gradnorm.analysis.verdict import verdict_on
+    from torchtune_gradnorm.records.history import History
+
+    run = History.load(arguments.folder.expanduser())
+    verdict, found = verdict_on(run), findings(run)
+    if arguments.json:
+        why = dataclasses.asdict(verdict)
+        whole = {"verdict": why.pop("name"), "state": run.state, **why, "steps_done": run.last_step}
+        whole |= {
+            "planned_steps": run.settings.get("planned_steps"),
+            "findings": [f._asdict() for f in found],
+        }
+        lines = [json.dumps(whole)]
+    else:
+        lines = [f"{run.name}: {run.summary}", f"Verdict: {verdict.describe()}"]
+        lines += [f"  {f.topic}: {f.claim} {f.evidence}".rstrip() for f in found if f.alarming]
+    return lines, int(verdict.name != "healthy")

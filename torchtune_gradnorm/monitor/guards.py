@@ -40,7 +40,7 @@ class Guards:
         self._options, self._cannot_skip = options, cannot_skip
         self.skipped_steps = 0
         self.skips_in_a_row = 0
-        self._spikes = SpikeDetector()
+        self._spikes = SpikeDetector(options.grad_spike_ratio)
 
     def decide(self, norm: float | None, *, has_targets: bool, loss_scale: float) -> Decision:
         limit = self._options.clip_grad_norm or math.inf

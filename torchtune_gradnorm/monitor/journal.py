@@ -10,6 +10,7 @@ from typing import Any
 from torchtune_gradnorm.errors import GradnormError, Interrupted, one_line
 from torchtune_gradnorm.monitor.reduce.ranks import Ranks
 from torchtune_gradnorm.monitor.result import StepResult
+from torchtune_gradnorm.records.verdict import Verdict
 from torchtune_gradnorm.records.writer import RecordWriter, new_run_id
 
 logger = logging.getLogger(__name__)
@@ -22,6 +23,7 @@ class Journal:
 
     Attributes:
         facts: What the `start` record holds. It is written with the first step.
+        verdict: The latest, which is stored once more at the end.
     """
 
     def __init__(
@@ -35,6 +37,7 @@ class Journal:
             self._output_dir = Path(output_dir).expanduser().absolute()  # It outlives a chdir.
         self._writer: RecordWriter | None = None
         self._has_warned = False
+        self.verdict: Verdict | None = None
         self.resume(None, 0)
 
     def resume(self, run_id: str | None, step: int) -> None:
@@ -49,7 +52,8 @@ class Journal:
             logger.warning(line)
 
     def record(self, result: StepResult) -> None:
-        self._step, self._unlogged, self._has_ended = result.step, result, False
+        self._step, self._has_ended = result.step, False
+        self._unlogged = result if result.metrics else None
         if result.incident:
             self.warn(result.incident.describe())
             self._write("incident", dataclasses.asdict(result.incident))
@@ -69,11 +73,17 @@ class Journal:
         """Further metrics of the latest step, such as a validation loss."""
         self._write("metrics", metrics)
 
+    def record_other(self, kind: str, step: int, body: Mapping[str, Any]) -> None:
+        self._step = step
+        self._write(kind, body)
+
     def end(self, state: str, reason: str | None = None) -> None:
         """`state` is `finished`, `interrupted` or `failed`."""
         if not self._has_ended:
             self._has_ended = True
             self.record_latest()
+            if self.verdict:
+                self._write("verdict", dataclasses.asdict(self.verdict))
             self._write("end", {"state": state, "reason": reason})
 
     def end_by(self, error: BaseException | None) -> None:

@@ -2,7 +2,9 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
+import operator
 import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,10 +15,13 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from torchtune_gradnorm.errors import GradnormError, SettingError
+from torchtune_gradnorm.analysis import updates
+from torchtune_gradnorm.errors import DivergenceError, GradnormError, SettingError
 from torchtune_gradnorm.monitor.activations import ActivationStats
+from torchtune_gradnorm.monitor.bursts import Bursts
 from torchtune_gradnorm.monitor.gradient_metrics import GradientMetrics, layer_metrics
 from torchtune_gradnorm.monitor.guards import Decision, Guards, most_responsible
+from torchtune_gradnorm.monitor.health import Health
 from torchtune_gradnorm.monitor.in_backward import InBackwardGradients
 from torchtune_gradnorm.monitor.journal import Journal
 from torchtune_gradnorm.monitor.micro_batch_hooks import MicroBatchNormHooks
@@ -35,6 +40,7 @@ from torchtune_gradnorm.monitor.updates.metrics import UpdateMetrics
 from torchtune_gradnorm.parsing import refusal
 from torchtune_gradnorm.records.format import FORMAT, check_format
 from torchtune_gradnorm.records.incident import Incident
+from torchtune_gradnorm.records.verdict import Verdict
 
 
 class GradMonitor:
@@ -85,6 +91,8 @@ class GradMonitor:
     ) -> None:
         self.options = Options.from_keywords(options)
         self._schedule, self._explain = Schedule(self.options), explain
+        if self.options.on_divergence == "rollback" and not journal:
+            raise refusal("on_divergence", "rollback", "only the recipes can go back; use stop.")
         optimizers = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
         if optimizer_in_bwd:
             if scaler and scaler.is_enabled():
@@ -106,7 +114,11 @@ class GradMonitor:
 
         self._guards = Guards(self.options, cannot_skip=self._source.cannot_skip)
         self._gradient_metrics = GradientMetrics(self.options)
-        self._update_metrics = UpdateMetrics(self.ranks)
+        self._update_metrics = UpdateMetrics(
+            self.ranks, is_logged=self.options.log_optimizer_metrics
+        )
+        self._bursts = Bursts()
+        self.health = Health(self.options.on_divergence, self.journal)
         self._hooks = MicroBatchNormHooks(model, self._schedule)
         self._activations = ActivationStats(model, self._schedule, self.ranks)
         self._follow_parameters()
@@ -122,6 +134,11 @@ class GradMonitor:
     def metrics(self) -> dict[str, float]:
         """The latest finished step's."""
         return self.result.metrics
+
+    @property
+    def verdict(self) -> Verdict:
+        """Whether the run is healthy so far, and if not, why."""
+        return self.health.verdict
 
     @property
     def steps_done(self) -> int:
@@ -169,10 +186,14 @@ class GradMonitor:
     def after_step(self) -> dict[str, float]:
         """Finish and store the step. Call it before the gradients are zeroed.
 
-        Optimizer metrics cost one all-reduce and one host sync here.
+        Optimizer metrics cost one all-reduce and one host sync here. The verdict takes them on
+        steps 4, 8, 16 and so on, and where the loss jumps, unless `on_divergence` is `ignore`.
 
         Returns:
             The step's metrics, the same on every rank. They are empty while Accelerate accumulates.
+
+        Raises:
+            DivergenceError: On all ranks, under `on_divergence="stop"`.
         """
         if not self._pending:
             if self._source.is_accumulating():
@@ -222,6 +243,7 @@ class GradMonitor:
 
     def add_validation_loss(self, loss: float) -> None:
         """Let the verdict use the latest step's global validation loss. Call it on all ranks."""
+        self.health.add_validation_loss(self.steps_done, loss)
 
     def log_latest(self) -> None:
         """Store the latest step although it was not due, as a framework has logged it."""
@@ -235,14 +257,14 @@ class GradMonitor:
             Plain Python values, the same on every rank.
         """
         own = {"format": FORMAT, "run_id": self.journal.run_id, "steps": self.steps_done}
-        return own | self._guards.state_dict() | self._gradient_metrics.state_dict()
+        return functools.reduce(operator.or_, (part.state_dict() for part in self._stateful()), own)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on, or go back, to `state`. Call it on all ranks. Its run's records are continued."""
         check_format(state, "The monitor's state")
         self._schedule.steps_done = state["steps"]
-        self._guards.load_state_dict(state)
-        self._gradient_metrics.load_state_dict(state)
+        for part in self._stateful():
+            part.load_state_dict(state)
         self._hooks.clear()
         self._activations.clear()
         self._means, self._pending, self.result = {}, None, StepResult(step=state["steps"])
@@ -253,6 +275,9 @@ class GradMonitor:
             "A GradMonitor cannot be copied or pickled, as its hooks stay with the original: make "
             "a new one, and give it this one's state_dict()."
         )
+
+    def _stateful(self) -> list[Any]:
+        return [self._guards, self._gradient_metrics, self._bursts, self.health]
 
     def _follow_parameters(self) -> None:
         self._index = self._reducer.index
@@ -270,21 +295,27 @@ class GradMonitor:
         add_into(self._means, means or {})
         if self._source.is_accumulating():
             return None
-        try:
+        with self._ending_on_error():
             reduced = self._reducer.reduce(self._measure())
             activations = self._activations.take() if self._schedule.wants_activations else {}
             self._schedule.steps_done += 1
             decision = self._judge(reduced, activations, log=log)
             self._guards.raise_if_stuck(decision, self.steps_done)
-        except GradnormError as error:
-            if self._pending:
-                self.journal.record(self._finish())
-            self.journal.end_by(error)
-            self.ranks.barrier()  # The launcher kills all ranks as soon as one of them exits.
-            raise
         if decision.skipped:
             self._source.skip()
         return decision
+
+    @contextlib.contextmanager
+    def _ending_on_error(self) -> Iterator[None]:
+        """Our errors come on all ranks at once. Their cause is stored before any rank leaves."""
+        try:
+            yield
+        except GradnormError as error:
+            if self._pending:
+                self.journal.record(self._completed())
+            self.journal.end_by(error)
+            self.ranks.barrier()  # The launcher kills all ranks as soon as one of them exits.
+            raise
 
     def _measure(self) -> LocalStep:
         schedule, source, refusals = self._schedule, self._source, []
@@ -348,6 +379,15 @@ class GradMonitor:
         if incident and self._explain:
             with self.paused(), torch.enable_grad():
                 incident = self._explain(incident)
+        elif not (incident or decision.skipped or math.isfinite(metrics.get("loss", 0))):
+            incident = Incident(
+                step=step,
+                kind="loss",
+                action="warn",
+                norm=norm if norm and math.isfinite(norm) else None,
+                baseline=None,
+                parameters={},
+            )
         metrics |= activations
         metrics["skipped_steps"] = self._guards.skipped_steps
         self._pending = StepResult(
@@ -357,18 +397,30 @@ class GradMonitor:
             samples=samples,
             skipped=decision.skipped,
             should_log=log or decision.skipped or self.options.logs(step),
-            incident=incident,
+            incident=incident if incident and self._bursts.is_news(incident) else None,
         )
         return decision
 
     def _finish(self) -> StepResult:
+        with self._ending_on_error():
+            result = self._completed()
+            if self.options.on_divergence == "stop" and self.health.judge.has_diverged:
+                self.journal.record(result)
+                raise DivergenceError(f"on_divergence=stop: the run has {self.verdict.describe()}")
+        return result
+
+    def _completed(self) -> StepResult:
+        """The pending result with its optimizer metrics. The verdict has then seen it."""
         result, self._pending = self._pending, None
         assert result
+        state = functools.cache(self._source.optimizer_state)
+        measure = functools.cache(
+            lambda: self._update_metrics.measure(state(), self._index, self._layers)
+        )
         is_due = self.options.log_optimizer_metrics and self.options.measures_stats(result.step)
         if is_due and not result.skipped:
-            state = self._source.optimizer_state()
-            updates = self._update_metrics.measure(state, self._index, self._layers)
-            result = dataclasses.replace(result, metrics=result.metrics | updates)
+            result = dataclasses.replace(result, metrics=result.metrics | measure())
+        self.health.add_step(result, lambda: updates.summary(measure(), state().peak_lr))
         if result.should_log:
             self._gradient_metrics.mark_logged()
         self.result = result

@@ -42,17 +42,21 @@ class Options:
     grad_stats_by: str = "parameter"
     on_nonfinite_grad: str = "skip"
     on_grad_spike: str = "warn"
+    grad_spike_ratio: float = 5.0
+    on_divergence: str = "warn"
 
     def __post_init__(self) -> None:
         self.clip_grad_norm = parsing.limit("clip_grad_norm", self.clip_grad_norm)
         for key in ("log_grad_norm", *_STATS_KEYS):
             setattr(self, key, parsing.flag(key, getattr(self, key)))
+        self.grad_spike_ratio = parsing.ratio("grad_spike_ratio", self.grad_spike_ratio)
         self._parse_interval("log_every_n_steps", default=1)
         self._parse_interval("grad_stats_every_n_steps", default=self.log_every_n_steps)
         for key, choices in {
             "grad_stats_by": ("parameter", "block"),
             "on_nonfinite_grad": ("skip", "raise", "ignore"),
             "on_grad_spike": ("warn", "clip", "skip", "ignore"),
+            "on_divergence": ("warn", "stop", "rollback", "ignore"),
         }.items():
             setattr(self, key, parsing.choice(key, getattr(self, key), choices))
 

@@ -25,6 +25,12 @@ class OptimizerState(NamedTuple):
     stepped: Sequence[bool]
     has_gradients: bool = True
 
+    @property
+    def peak_lr(self) -> float | None:
+        """The rate that the user set, which a schedule scales."""
+        group = self.optimizers[0].param_groups[0]
+        return None if (lr := group.get("initial_lr", group.get("lr"))) is None else float(lr)
+
 
 class GradientSource(Protocol):
     """Finds this rank's gradients, and carries out the monitor's decision. It decides nothing.

@@ -9,20 +9,20 @@ from typing import Any
 WARM_UP = 16  # Norms seen before the first verdict.
 LEVEL_WINDOW = 24
 SCATTER_WINDOW = 128
-LEAST_RATIO = 5.0
 DEVIATIONS = 5.0
 NEW_LEVEL_AFTER = 5  # Spikes in a row.
 
 
 class SpikeDetector:
-    """A norm is a spike if it is both LEAST_RATIO times and DEVIATIONS above its baseline.
+    """A norm is a spike if it is both `least_ratio` times and DEVIATIONS above its baseline.
 
     Norms scatter by factors, so it works on their logarithms. The baseline is the median of the
     latest ones. The deviation comes from the median change between neighbours, which a trend
     hardly widens. Spikes enter neither, unless they come in a row and so are the new level.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, least_ratio: float = 5.0) -> None:
+        self._least_ratio = least_ratio
         self._level: deque[float] = deque(maxlen=LEVEL_WINDOW)
         self._changes: deque[float] = deque(maxlen=SCATTER_WINDOW)
         self._streak: list[float] = []
@@ -49,7 +49,7 @@ class SpikeDetector:
 
     def _margin(self) -> float:
         # Two normal draws differ by a median of 0.954 deviations.
-        return max(math.log(LEAST_RATIO), DEVIATIONS * median(self._changes) / 0.954)
+        return max(math.log(self._least_ratio), DEVIATIONS * median(self._changes) / 0.954)
 
     def state_dict(self) -> dict[str, Any]:
         return {"level": [*self._level], "changes": [*self._changes], "streak": [*self._streak]}

@@ -1,7 +1,11 @@
 """One run's records as arrays."""
 
 import bisect
+import heapq
+import itertools
+import operator
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -91,7 +95,7 @@ class History:
 
     @property
     def verdict(self) -> Verdict | None:
-        """The last one that the live run stored. `analysis.verdict.verdict_on` has the last word."""
+        """The last that the live run stored. `analysis.verdict.verdict_on` gives the final one."""
         return self._verdicts[-1][1] if self._verdicts else None
 
     @property
@@ -115,15 +119,15 @@ class History:
             parts.append(f"the latest of {self.earlier_runs + 1} runs in {self.file.parent}")
         return ", ".join(parts) + "."
 
-    def rows(self) -> list[dict[str, float]]:
+    def rows(self) -> Iterator[dict[str, float]]:
         """For each logged step, its number as `step` and all its metrics."""
-        rows: dict[int, dict[str, float]] = {}
-        for keys, block in self._blocks.items():
-            for step, values in zip(block.steps, block.rows, strict=True):
-                rows.setdefault(step, {"step": step}).update(
-                    zip(keys, values.tolist(), strict=True)
-                )
-        return [rows[step] for step in sorted(rows)]
+        blocks = (zip(b.steps, b.rows, itertools.repeat(keys)) for keys, b in self._blocks.items())
+        by_step = operator.itemgetter(0)
+        for step, records in itertools.groupby(heapq.merge(*blocks, key=by_step), by_step):
+            row: dict[str, float] = {"step": step}
+            for _, values, keys in records:
+                row.update(zip(keys, values.tolist(), strict=True))
+            yield row
 
     def series(self, key: str) -> Series:
         steps, values = self.table([key])
@@ -164,4 +168,4 @@ def read_metrics(output_dir: str | os.PathLike[str]) -> list[dict[str, float]]:
         One row for each logged step, with its number under `step`, and with resumes and rollbacks
         resolved. A value that was not finite is NaN.
     """
-    return History.load(Path(output_dir).expanduser()).rows()
+    return list(History.load(Path(output_dir).expanduser()).rows())

@@ -1,4 +1,4 @@
-"""A step whose gradient spiked or was not finite, and its wording for the log and the report."""
+"""A step that went wrong, and its wording for the log and the report."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -31,6 +31,8 @@ class Incident:
 
     def describe(self) -> str:
         """One line, safe to print in a terminal."""
+        if self.detail:
+            return printable(f"Step {self.step}: {self.detail}.")
         sentences = [f"Step {self.step}: {self._what()}", _ACTIONS[self.action]]
         sentences += filter(
             None, [self._where(), describe_origin(self.origin), self._which_sample()]
@@ -43,6 +45,8 @@ class Incident:
                 f"gradient norm {self.norm:.3g} is {self.norm / self.baseline:.1f} times "
                 f"its baseline of {self.baseline:.3g}"
             )
+        if self.kind == "loss":
+            return "the loss is not finite"
         if self.norm is None:
             return "the gradient is not finite"
         return f"gradient norm {self.norm:.3g} is too large to square in float32"
@@ -61,6 +65,8 @@ class Incident:
             return f'Sample {self.culprit["index"]}{pack} is at fault: "{self.culprit["text"]}"'
         if self.replay == "no_culprit":
             return "Replayed, no single sample accounts for it"
+        if self.replay == "unstable":
+            return "No sample is blamed, as the whole run is in trouble"
         if self.replay == "over_budget":
             return "Not replayed, because the run's replays are used up for now"
         return None

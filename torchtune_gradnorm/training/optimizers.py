@@ -32,11 +32,18 @@ class Optimizers:
         self._configured = {key: copy.deepcopy(first[key]) for key in TUNABLE_KEYS if key in first}
         self._start_schedule(0)
 
+    @property
+    def configured_lr(self) -> float:
+        return float(self._configured["lr"])
+
+    def _peak_lr(self) -> float:
+        return self.configured_lr * self._run.progress.lr_factor
+
     def _start_schedule(self, steps_done: int) -> None:
         self._scheduler = None
         if not is_unset(self._run.cfg.get("lr_scheduler")):
             for group in self._groups():
-                group["initial_lr"] = float(self._configured["lr"])
+                group["initial_lr"] = self._peak_lr()
             self._scheduler = self._run.build(
                 "lr_scheduler",
                 self.all[0],
@@ -85,7 +92,9 @@ class Optimizers:
     def load_state_dict(self, saved: Mapping[str, Any], steps_done: int) -> None:
         """The schedule has no state of its own, and follows from `steps_done`."""
         settings = {k: v for k, v in saved["settings"].items() if k not in EXECUTION_KEYS}
-        self._say_what_the_config_changed(settings)
+        if self._run.resumed and self._run.progress.lr_factor == 1:
+            self._say_what_the_config_changed(settings)
+        settings.pop("initial_lr", None)
         for optimizer in self.all:
             names = [self._names[parameter] for parameter in _parameters(optimizer)]
             own = {
@@ -96,10 +105,12 @@ class Optimizers:
                 for group in optimizer.state_dict()["param_groups"]
             ]
             optimizer.load_state_dict({"state": own, "param_groups": groups})
+        for group in self._groups() if self._run.progress.lr_factor != 1 else ():
+            _set_lr(group, self._peak_lr())
         self._start_schedule(steps_done)
 
     def _say_what_the_config_changed(self, saved: dict[str, Any]) -> None:
-        before = saved | {"lr": saved.pop("initial_lr", saved["lr"])}
+        before = saved | {"lr": saved.get("initial_lr", saved["lr"])}
         for key, now in self._configured.items():
             if key in before and not _same(before[key], now):
                 self._run.say(

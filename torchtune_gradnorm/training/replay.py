@@ -13,6 +13,7 @@ from torch import nn
 
 from torchtune_gradnorm.monitor import clip_grad_norm_
 from torchtune_gradnorm.monitor.guards import LARGEST_USABLE_NORM
+from torchtune_gradnorm.monitor.reduce.means import Mean, add_into, global_means
 from torchtune_gradnorm.records.incident import Incident
 from torchtune_gradnorm.training.data.batch import Batch
 from torchtune_gradnorm.training.data.loader import Data, is_pack
@@ -23,6 +24,7 @@ from torchtune_gradnorm.training.run import Run
 FREE_REPLAYS = 20
 STEPS_PER_FURTHER_REPLAY = 100
 TEXT_LENGTH = 200
+_UNUSUAL_LOSS = 3  # Times the mean loss of other samples.
 
 
 class Replayer:
@@ -36,6 +38,8 @@ class Replayer:
 
     def explain(self, incident: Incident, indices: Sequence[int], weight: int) -> Incident:
         """On all ranks: `incident` with its `replay` and `culprit`. It zeroes the gradients."""
+        if self._run.journal.verdict and self._run.journal.verdict.is_trouble:
+            return dataclasses.replace(incident, replay="unstable")
         if self._replays >= FREE_REPLAYS + incident.step // STEPS_PER_FURTHER_REPLAY:
             return dataclasses.replace(incident, replay="over_budget")
         self._replays += 1
@@ -53,7 +57,8 @@ class Replayer:
 
             # To be at fault a sample must carry the incident, and the step be sound without it.
             bar = weight * (incident.norm or LARGEST_USABLE_NORM) / 2
-            if self._norm([suspect]) >= bar > self._norm(others):
+            is_carried = self._norm([suspect]) >= bar > self._norm(others)
+            if is_carried and (incident.kind == "nonfinite" or self._is_unusual(suspect, others)):
                 culprit = found | {"text": self._text(suspect)}
                 return dataclasses.replace(incident, replay="culprit", culprit=culprit)
             return dataclasses.replace(incident, replay="no_culprit")
@@ -63,6 +68,22 @@ class Replayer:
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
         self._replays = state["replays"]
+
+    def _is_unusual(self, suspect: Sample, others: Sequence[Sample]) -> bool:
+        """Any sample can meet a steep spot in the weights. A bad one is also hard to predict."""
+        if len(others) < 3:  # Too few to tell what is usual.
+            size = len(self._data.train)
+            others = self._data.samples(self._data.train, range(0, size, max(size // 8, 1)))
+        return self._mean_loss([suspect]) >= _UNUSUAL_LOSS * self._mean_loss(others)
+
+    def _mean_loss(self, samples: Sequence[Sample]) -> float:
+        means = {"loss": Mean(0.0, 0.0)}
+        for part, counts in self._data.once_each(samples, self._run.settings.batch_size):
+            loss = self._summed_loss(batch := self._data.collate(part))
+            (loss * 0).backward()  # FSDP reshards in backward.
+            add_into(means, {"loss": Mean(loss, batch.weight)} if counts else {})
+        self._model.zero_grad(set_to_none=True)
+        return global_means(means, self._run.world.ranks).get("loss", 0.0)
 
     def _largest_gradient(self, samples: Sequence[Sample]) -> int:
         low, high = 0, len(samples)

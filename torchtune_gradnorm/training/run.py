@@ -13,11 +13,17 @@ from torch import nn
 from torchtune import training
 from tqdm import tqdm
 
-from torchtune_gradnorm.errors import CheckpointError, Interrupted, NonFiniteGradientError
+from torchtune_gradnorm.errors import (
+    CheckpointError,
+    DivergenceError,
+    Interrupted,
+    NonFiniteGradientError,
+)
 from torchtune_gradnorm.monitor import StepResult
 from torchtune_gradnorm.monitor.journal import Journal
 from torchtune_gradnorm.monitor.names import parameter_names
 from torchtune_gradnorm.parsing import refusal
+from torchtune_gradnorm.records.verdict import Verdict
 from torchtune_gradnorm.training.checkpoint import resume
 from torchtune_gradnorm.training.checkpoint.fingerprint import (
     EXECUTION_KEYS,
@@ -33,6 +39,7 @@ from torchtune_gradnorm.training.loggers import MetricLogger
 from torchtune_gradnorm.training.profiling import Profiler
 from torchtune_gradnorm.training.progress import Progress
 from torchtune_gradnorm.training.randomness import seed_all
+from torchtune_gradnorm.training.rollback import plan_rollback
 from torchtune_gradnorm.training.world import World
 
 if TYPE_CHECKING:
@@ -87,6 +94,7 @@ class Run:
 
         facts = dataclasses.asdict(self.settings.options) | {
             "recipe": name,
+            "rate_key": "optimizer.lr",
             "dtype": self.settings.dtype,
             "ranks": self.world.size,
             "samples_per_step": self.samples_per_step,
@@ -159,12 +167,11 @@ class Run:
 
     def begin(self, trainer: "Trainer", model: nn.Module) -> None:
         """`Trainer` calls this when all is built, and so no setting can be refused any more."""
-        settings, resumed, progress = self.settings, self.resumed, self.progress.state_dict()
+        settings, resumed, self._trainer = self.settings, self.resumed, trainer
         self.journal.facts["planned_steps"] = settings.epochs * trainer.steps_per_epoch
         fresh = trainer.state_dict()
         if isinstance(resumed, StepCheckpoint):
-            state = resumed.load(fresh["model"], self.world, self.saver.ranks)
-            trainer.load_state_dict(state | {"progress": progress})
+            self._load(resumed, self.progress)
         elif resumed:
             parameters = {name: p for p, name in parameter_names(model).items()}
             trainer.load_state_dict(
@@ -177,13 +184,7 @@ class Run:
             needed = trained if settings.save_adapter_weights_only else whole
             if not settings.overwrite_output_dir:
                 self.folder.refuse_if_full(needed * (settings.epochs > self.progress.epoch))
-            resume.clear_the_way(
-                self.folder,
-                resumed,
-                self.progress.epoch,
-                self.inputs,
-                delete=settings.overwrite_output_dir,
-            )
+            self._clear_the_way(resumed)
 
         self.world.on_rank_zero(clear_the_way)
         facts = {
@@ -209,7 +210,8 @@ class Run:
             )
             yield epoch
             self._bar.close()
-            self.progress.epoch, self.progress.batches_done = epoch + 1, 0
+            if self.progress.epoch == epoch:  # Or a rollback has gone back further.
+                self.progress.epoch, self.progress.batches_done = epoch + 1, 0
         self._profiler.stop()
 
     def log(self, result: StepResult) -> None:
@@ -227,7 +229,43 @@ class Run:
             self._metric_logger.log(result.metrics, result.step)
         self.journal.record(result)
         self._profiler.step()
-        self.saver.after_step(result)
+        health = self._trainer.monitor.health
+        if self.settings.options.on_divergence == "rollback" and health.judge.has_diverged:
+            self._roll_back(health.verdict)
+        else:
+            self.saver.after_step(result, is_calm=health.judge.is_calm)
+
+    def _roll_back(self, verdict: Verdict) -> None:
+        trainer = self._trainer
+        if not (checkpoint := self.saver.last_sound(verdict.step or 0)):
+            raise DivergenceError(
+                f"With no checkpoint to go back to, the run has {verdict.describe()}"
+            )
+        progress, incident = plan_rollback(
+            verdict,
+            self.progress,
+            resume.progress_after(checkpoint, self.folder),
+            step=trainer.steps_done,
+            saved_step=checkpoint.step,
+            steps_per_epoch=trainer.steps_per_epoch,
+            lr=trainer.optimizers.configured_lr,
+        )
+        trainer.optimizers.clear()
+        self._load(checkpoint, progress)
+        self.world.on_rank_zero(lambda: checkpoint.amend_progress(progress.state_dict()))
+        self.world.on_rank_zero(lambda: self._clear_the_way(checkpoint))
+        self.journal.record(StepResult(step=checkpoint.step, incident=incident))
+        self._bar.n = progress.batches_done
+
+    def _load(self, checkpoint: StepCheckpoint, progress: Progress) -> None:
+        state = checkpoint.load(self._trainer.state_dict()["model"], self.world, self.saver.ranks)
+        self._trainer.load_state_dict(state | {"progress": progress.state_dict()})
+
+    def _clear_the_way(self, checkpoint: resume.Checkpoint | None) -> None:
+        delete = self.settings.overwrite_output_dir
+        resume.clear_the_way(
+            self.folder, checkpoint, self.progress.epoch, self.inputs, delete=delete
+        )
 
     def __enter__(self) -> "Run":
         return self
@@ -255,9 +293,14 @@ class Run:
             self._metric_logger.close(error)
         self.folder.close()
         if not error:
-            self.say(f"Done. To see the gradients: gradnorm report {self.cfg.output_dir}")
+            if verdict := self.journal.verdict:
+                self.say(f"Verdict: {verdict.describe()}")
+            ending = "Finished, but not healthy" if verdict and verdict.is_trouble else "Done"
+            self.say(f"{ending}. To see the gradients: gradnorm report {self.cfg.output_dir}")
         # After other errors, the other ranks may never come.
-        is_on_all_ranks = isinstance(error, Interrupted | CheckpointError | NonFiniteGradientError)
+        is_on_all_ranks = isinstance(
+            error, Interrupted | CheckpointError | DivergenceError | NonFiniteGradientError
+        )
         if not error or (is_on_all_ranks and self._has_begun):
             self.world.on_rank_zero(lambda: None)
             self.world.close()

@@ -96,14 +96,15 @@ class ParameterIndex:
             sums = torch.column_stack([sums, sums[:, 0] * self._tags])
         return self.in_rows(sums)
 
-    def counted_once(self, totals: Tensor, what: str) -> Tensor:
+    def counted_once(self, totals: Tensor, what: str | None) -> Tensor:
         """From the all-reduced `contribution`, the sums over one copy of each parameter.
 
         Raises:
-            SettingError: If replicas differ. `what` names the tensors for the message.
+            SettingError: If replicas differ. `what` names the tensors for the message, and
+                with None they are not compared.
         """
         if self._has_replicas:
-            if differing := self._replicas.differing(totals[:, 0], totals[:, -1]):
+            if what and (differing := self._replicas.differing(totals[:, 0], totals[:, -1])):
                 raise SettingError(
                     f"Several ranks hold {self.names[differing[0]]}, and its {what} differs "
                     f"between them, so they are not replicas. {_OTHER_LAYOUTS}. Otherwise "

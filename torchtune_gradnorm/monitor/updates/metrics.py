@@ -27,11 +27,14 @@ logger = logging.getLogger(__name__)
 
 
 class UpdateMetrics:
-    """The `log_optimizer_metrics` values. What cannot be exact is left out, with a reason."""
+    """The `log_optimizer_metrics` values. What cannot be exact is left out.
 
-    def __init__(self, ranks: Ranks) -> None:
-        self._ranks = ranks
-        self._has_explained = False
+    Where only the verdict wants them, and they are not logged, nothing is explained or refused.
+    """
+
+    def __init__(self, ranks: Ranks, *, is_logged: bool) -> None:
+        self._ranks, self._is_logged = ranks, is_logged
+        self._has_explained = not is_logged
 
     @torch.no_grad()
     def measure(
@@ -41,7 +44,7 @@ class UpdateMetrics:
         sums, unknown = self._local_sums(state)
         parts = {"sums": index.contribution(sums), "unknown": index.in_rows(unknown)}
         totals = self._ranks.all_reduce_sum(parts)
-        sums = index.counted_once(totals["sums"], "weight")
+        sums = index.counted_once(totals["sums"], "weight" if self._is_logged else None)
         no_moment, no_update = totals["unknown"].T
 
         weight, moment, update = (

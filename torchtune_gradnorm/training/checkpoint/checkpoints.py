@@ -88,6 +88,8 @@ class Checkpoints:
             CheckpointError: If the weights are not finite, were never trained, or find no room.
         """
         run, is_last = self._run, epoch + 1 >= self._run.settings.epochs
+        if run.progress.epoch < epoch:  # A rollback has gone back to an earlier epoch.
+            return
         # A recipe may end an epoch early.
         run.progress.batches_done = max(run.progress.batches_done, trainer.steps_per_epoch)
         run.saver.end_epoch(is_last=is_last)

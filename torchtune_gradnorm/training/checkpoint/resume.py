@@ -1,5 +1,6 @@
 """Choosing the checkpoint that a run resumes from, and clearing the way for the run."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Collection
 from pathlib import Path
@@ -51,7 +52,7 @@ def progress_after(checkpoint: Checkpoint, folder: OutputFolder) -> Progress:
         progress.batches_done >= manifest.get("steps_per_epoch", math.inf)
         and folder.epoch(progress.epoch).is_dir()
     ):
-        return Progress(progress.epoch + 1)
+        return dataclasses.replace(progress, epoch=progress.epoch + 1, batches_done=0)
     return progress
 
 

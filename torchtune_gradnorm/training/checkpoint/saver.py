@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 from torchtune_gradnorm.errors import (
     CheckpointError,
+    DivergenceError,
     GradnormError,
     Interrupted,
     NonFiniteGradientError,
@@ -18,7 +19,7 @@ from torchtune_gradnorm.monitor import StepResult
 from torchtune_gradnorm.monitor.reduce.shards import local_shard
 from torchtune_gradnorm.monitor.reduce.sums import SQUARES, local_sums
 from torchtune_gradnorm.training.checkpoint.shards import Shards
-from torchtune_gradnorm.training.checkpoint.step_state import StepCheckpoint
+from torchtune_gradnorm.training.checkpoint.step_state import StepCheckpoint, newest_sound
 from torchtune_gradnorm.training.config.settings import Settings
 from torchtune_gradnorm.training.signals import SIGNALS, StopSignals, resume_command
 from torchtune_gradnorm.training.world import World
@@ -56,6 +57,7 @@ class Saver:
         # The newest save, until a step that starts from its weights has been applied.
         self._unproven: StepCheckpoint | None = None
         self._in_trouble = False
+        self._rolls_back = settings.options.on_divergence == "rollback"
         self._next_clock_save = float("inf")
 
     def begin(
@@ -66,6 +68,25 @@ class Saver:
         self._saved_step = trainer.steps_done
         self._wind_clock(0.0)
         self._signals.listen()
+        if self._rolls_back and not resumed:  # There must always be one to go back to.
+            self._saved_step = None
+            self.save("rollback")
+
+    def last_sound(self, before_step: int) -> StepCheckpoint | None:
+        """For a rollback. The checkpoints from `before_step` on are removed."""
+        self.wait()
+
+        def remove_later() -> None:
+            self._thread.submit(lambda: None).result()  # Marks and pruning come first.
+            complete = self._complete()
+            for checkpoint in complete[1:]:
+                if checkpoint.step >= before_step or checkpoint.is_doubtful:
+                    checkpoint.remove()
+
+        self._world.on_rank_zero(remove_later)
+        found, _ = newest_sound(self._folder, self._world)
+        self._saved_step, self._unproven, self._in_trouble = found and found.step, found, False
+        return found
 
     def requests(self) -> list[int]:
         """What this rank asks for. `serve` takes the sums over the ranks."""
@@ -88,8 +109,12 @@ class Saver:
         if clock_is_due:
             self.save("clock")
 
-    def after_step(self, result: StepResult) -> None:
-        if result.incident and result.incident.kind == "nonfinite":
+    def after_step(self, result: StepResult, *, is_calm: bool) -> None:
+        """`is_calm` is false while the loss is high."""
+        heeds_loss = self._settings.options.on_divergence in ("stop", "rollback")
+        if (result.incident and result.incident.kind == "nonfinite") or (
+            heeds_loss and not is_calm
+        ):
             self._in_trouble = True
             self._doubt_unproven()
         elif not result.skipped:
@@ -128,7 +153,7 @@ class Saver:
             )
 
     def save(self, reason: str) -> None:
-        """`reason` is `steps`, `clock`, `epoch`, `signal` or `failure`."""
+        """`reason` is `steps`, `clock`, `epoch`, `signal`, `rollback` or `failure`."""
         self.wait()
         checkpoint = StepCheckpoint.at(self._folder, self._trainer.steps_done)
         if checkpoint.step == self._saved_step:
@@ -186,7 +211,7 @@ class Saver:
         try:
             with contextlib.suppress(Exception) if error else contextlib.nullcontext():
                 self.wait()
-            if isinstance(error, NonFiniteGradientError):
+            if isinstance(error, NonFiniteGradientError | DivergenceError):
                 self._doubt_unproven()
             elif not (error or self._in_trouble):
                 self._on_rank_zero_later(self._remove_unasked_for)
@@ -202,7 +227,11 @@ class Saver:
         if (
             minutes := self._settings.save_every_n_minutes
         ) and not self._settings.save_every_n_steps:
-            interval = max(60 * minutes, _LEAST_TIME_BETWEEN_CLOCK_SAVES * last_duration)
+            # A rollback loses all steps since the last save, so it saves as often as 2% allows.
+            interval = max(
+                60 * min(minutes, 1 if self._rolls_back else minutes),
+                _LEAST_TIME_BETWEEN_CLOCK_SAVES * last_duration,
+            )
             self._next_clock_save = time.monotonic() + interval
 
     def _on_rank_zero_later(self, work: Callable[[], None]) -> None:

@@ -91,6 +91,13 @@ class StepCheckpoint:
         }
         gathered(ranks, write_manifest if ranks.is_rank_zero else lambda: None)
 
+    def amend_progress(self, progress: Mapping[str, Any]) -> None:
+        """So that a resume from here knows of a rollback to here. For rank zero."""
+        manifest = self.manifest()
+        manifest["state"]["progress"] = progress
+        with writing(self.path):
+            write_atomically(self.path / MANIFEST, json.dumps(manifest, indent=1))
+
     def verify(self, ranks: Ranks) -> None:
         """Check this rank's share of the files against the manifest."""
         for name, saved in sorted(self.manifest()["files"].items())[ranks.rank :: ranks.size]:

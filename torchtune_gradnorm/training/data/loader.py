@@ -15,6 +15,7 @@ from torchtune_gradnorm.training.config import components
 from torchtune_gradnorm.training.data.batch import Batch
 from torchtune_gradnorm.training.data.digest import digest
 from torchtune_gradnorm.training.data.prefetch import Prefetcher, Sample
+from torchtune_gradnorm.training.progress import Progress
 from torchtune_gradnorm.training.randomness import draws_random_numbers
 from torchtune_gradnorm.training.run import Run
 
@@ -23,6 +24,24 @@ T = TypeVar("T")
 
 def chunk(items: Sequence[T], size: int) -> list[Sequence[T]]:
     return [items[start : start + size] for start in range(0, len(items), size)]
+
+
+class _StepsToCome(list[Sequence[int]]):
+    """A loop over them follows the run's progress, and so goes back when a rollback does."""
+
+    def __init__(self, steps: Sequence[Sequence[int]], progress: Progress) -> None:
+        super().__init__(steps[progress.batches_done :])
+        self._steps, self._progress, self._epoch = steps, progress, progress.epoch
+
+    def __iter__(self) -> Iterator[Sequence[int]]:
+        progress, size = self._progress, len(self._steps)
+        at = progress.batches_done
+        while progress.epoch == self._epoch and (following := progress.next_batch(at, size)) < size:
+            progress.batches_done += following - at
+            seen = progress.state_dict()
+            yield self._steps[following]
+            # A loop that only looks at the batches moves on by itself.
+            at = following + 1 if progress.state_dict() == seen else progress.batches_done
 
 
 class Data:
@@ -94,7 +113,7 @@ class Data:
         size = self._run.samples_per_step
         self._steps = chunk(order[: self.steps_per_epoch * size], size)
         progress = self._run.progress
-        return self._steps[progress.batches_done if epoch == progress.epoch else 0 :]
+        return _StepsToCome(self._steps, progress) if epoch == progress.epoch else self._steps
 
     def micro_batches(self, indices: Sequence[int], *, at_least_two: bool = False) -> list[Batch]:
         """This rank's share of a global batch. The next step's samples start to load meanwhile.
@@ -105,7 +124,8 @@ class Data:
         """
         own = self._own_share(indices)
         samples = self._prefetcher.take(own)
-        following = self._run.progress.batches_done + 1
+        progress = self._run.progress
+        following = progress.next_batch(progress.batches_done + 1, self.steps_per_epoch)
         for upcoming in self._steps[following : following + 1]:
             self._prefetcher.start(self._own_share(upcoming))
         size = self._run.settings.batch_size
