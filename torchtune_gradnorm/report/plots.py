@@ -1,177 +1,121 @@
-"""The page's figures. plotly reads tags in its labels, so all text from a run is escaped."""
+"""Which lines the page's plots hold. static/plot.js draws them."""
 
-import html
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import plotly.graph_objects as go
-from plotly.colors import hex_to_rgb
 
 from torchtune_gradnorm.analysis.findings import error_band
 from torchtune_gradnorm.records.history import History, Series
 from torchtune_gradnorm.records.incident import printable
-from torchtune_gradnorm.report.thinning import thin_line, thin_map
+from torchtune_gradnorm.report.numbers import to_json_list
+from torchtune_gradnorm.report.thinning import LINE_BUCKETS, thin_line
 
-_COLOURS = ("#2563eb", "#d97706", "#059669", "#9333ea", "#0891b2", "#be185d", "#57534e")
-_INCIDENT_COLOUR = "#dc2626"
+Line = dict[str, Any]
+_KINDS = {"nonfinite": "gradient not finite", "loss": "loss not finite"}
 
 
 class Plot(NamedTuple):
+    """`scale` is the y axis that the plot opens with: see `opensOnLog` in static/plot.js."""
+
+    key: str
     title: str
-    html: str | None  # None if no run has the data.
-    flag: str
+    scale: str
+    lines: list[Line]
 
 
 def plots(runs: Sequence[History]) -> list[Plot]:
-    result = [
-        _overlay("Loss", "a loss in the metrics", runs, _loss, log=False),
-        _overlay("Gradient norm, before clipping", "log_grad_norm=True", runs, _norm),
-    ]
-    for run in runs:
-        title = "Gradient norm of each layer" + (f": {run.name}" if len(runs) > 1 else "")
-        result.append(Plot(title, _heat_map(run), "log_layer_norms=True"))
-    return [
-        *result,
-        _overlay("Update ratio: the layers' median and range", _OPTIMIZER_FLAG, runs, _ratios),
-        _overlay("Noise scale in samples, with its 95% interval", _NOISE_FLAG, runs, _noise),
-    ]
+    """Those that some run has the data for. The findings name the keys that would add others."""
+    result = []
+    for key, title, scale, lines_of in _PLOTS:
+        lines = [
+            line | {"run": number}
+            for number, run in enumerate(runs)
+            for line in lines_of(run)
+            if line["steps"]
+        ]
+        if lines:
+            result.append(Plot(key, title, scale, lines))
+    return result
 
 
-_OPTIMIZER_FLAG = "log_optimizer_metrics=True, with Adam, AdamW or SGD"
-_NOISE_FLAG = "log_noise_scale=True, and enough steps to tell the gradient from zero"
+def incident_marks(run: History) -> list[dict[str, Any]]:
+    """The first incident of each kind in each bucket of steps."""
+    width = run.last_step // LINE_BUCKETS + 1
+    marks: dict[tuple[str, int], dict[str, Any]] = {}
+    for incident in run.incidents:
+        step, kind = incident.step, incident.kind
+        mark = {"step": step, "kind": kind, "name": _KINDS.get(kind) or printable(kind)}
+        marks.setdefault((kind, step // width), mark)
+    return list(marks.values())
 
 
-def _label(text: str) -> str:
-    return html.escape(printable(text), quote=False)
-
-
-def _overlay(title: str, flag: str, runs: Sequence[History], draw: Any, log: bool = True) -> Plot:
-    figure = go.Figure()
-    for number, run in enumerate(runs):
-        for trace in draw(run, _COLOURS[number % len(_COLOURS)]):
-            if len(runs) > 1:
-                trace.name = f"{_label(run.name)}: {trace.name}"
-            if len(trace.x):
-                figure.add_trace(trace)
-    if log and figure.data:
-        heights = np.concatenate([np.asarray(trace.y, dtype=float) for trace in figure.data])
-        decades = np.log10(heights[heights > 0])
-        # Over one or two decades plotly labels every digit, and the labels collide.
-        ticks = "D2" if len(decades) and 0.8 < np.ptp(decades) < 3 else None
-        figure.update_yaxes(type="log", tickformat="~g", minorloglabels="complete", dtick=ticks)
-    figure.update_layout(showlegend=True, legend={"orientation": "h", "y": 1, "yanchor": "bottom"})
-    last = max(run.last_step for run in runs)
-    figure.update_xaxes(range=[-0.01 * last, 1.02 * last])
-    return Plot(title, _rendered(figure, 340, last) if figure.data else None, flag)
-
-
-def _rendered(figure: go.Figure, height: int, last_step: int) -> str:
-    figure.update_layout(template="plotly_white", height=height, margin={"t": 30, "b": 45, "r": 20})
-    figure.update_xaxes(title_text="step", dtick=1 if last_step < 10 else None)
-    return figure.to_html(full_html=False, include_plotlyjs=False, config={"displaylogo": False})
-
-
-def _line(series: Series, name: str, colour: str, dash: str = "solid", **style: Any) -> go.Scatter:
+def _line(series: Series, name: str, style: str = "solid") -> Line:
     steps, values = thin_line(series)
-    return go.Scatter(
-        x=steps,
-        y=values,
-        name=name,
-        mode="lines+markers" if len(steps) < 50 else "lines",
-        line={"color": colour, "dash": dash, "width": 1.5},
-        **style,
-    )
+    return {"name": name, "style": style, "steps": steps.tolist(), "values": to_json_list(values)}
 
 
-def _level(run: History, value: float | None, name: str, colour: str) -> go.Scatter:
-    line = {"color": colour, "dash": "dash", "width": 1}
-    steps = [0, run.last_step] if value else []
-    return go.Scatter(x=steps, y=[value] * len(steps), name=name, mode="lines", line=line)
+def _level(value: float | None, name: str) -> Iterator[Line]:
+    if value and np.isfinite(value):
+        yield {"name": name, "style": "level", "steps": [0], "values": [value]}
 
 
-def _band(steps: np.ndarray, low: np.ndarray, high: np.ndarray, colour: str) -> go.Scatter:
-    top, bottom = (thin_line(Series(steps, edge).finite()) for edge in (high, low))
-    return go.Scatter(
-        x=np.concatenate([top.steps, bottom.steps[::-1]]),
-        y=np.concatenate([top.values, bottom.values[::-1]]),
-        fill="toself",
-        fillcolor=f"rgba{(*hex_to_rgb(colour), 0.15)}",
-        mode="none",
-        hoverinfo="skip",
-        showlegend=False,
-    )
+def _banded(series: Series, low: np.ndarray, high: np.ndarray, name: str) -> Line:
+    """A line within a band. It keeps the steps at which either edge stands out, too."""
+    rows = np.arange(len(series.steps))
+    curves = {"values": series.values, "low": low, "high": high}
+    kept = np.unique(np.concatenate([thin_line(Series(rows, c)).steps for c in curves.values()]))
+    line = {"name": name, "style": "solid", "steps": series.steps[kept].tolist()}
+    return line | {key: to_json_list(curve[kept], 4) for key, curve in curves.items()}
 
 
-def _loss(run: History, colour: str) -> list[go.Scatter]:
-    return [
-        _line(run.series("loss"), "loss", colour, opacity=0.7),
-        *(_line(run.series(key), key, colour, "dot") for key in ("val_loss", "eval_loss")),
-    ]
+def _metric(key: str) -> Callable[[History], Iterator[Line]]:
+    return lambda run: iter([_line(run.series(key), key.rpartition("/")[2])])
 
 
-def _norm(run: History, colour: str) -> list[go.Scatter]:
-    norms, largest = run.series("grad_norm"), run.series("grad_norm_max")
-    limit = run.settings.get("clip_grad_norm") if len(norms.steps) else None
-    traces = [
-        _line(norms, "norm", colour),
-        _line(largest, "largest since the last log", colour, "dot", opacity=0.5),
-        _level(run, limit, "limit", colour),
-    ]
-    # A norm that is not finite has no height, so it is drawn above all others.
-    ceiling = 2 * max([norms.finite().values.max(initial=0), *(i.norm or 0 for i in run.incidents)])
-    for kind, name, symbol in (("spike", "spike", "circle-open"), ("nonfinite", "not finite", "x")):
-        incidents = [incident for incident in run.incidents if incident.kind == kind]
-        traces.append(
-            go.Scatter(
-                x=[incident.step for incident in incidents],
-                y=[incident.norm or ceiling or 1 for incident in incidents],
-                name=name,
-                mode="markers",
-                marker={"color": _INCIDENT_COLOUR, "symbol": symbol, "size": 10},
-                hovertemplate="step %{x}" + (": %{y:.3g}" if kind == "spike" else ""),
-            )
-        )
-    return traces
+def _loss(run: History) -> Iterator[Line]:
+    yield _line(run.series("loss"), "loss")
+    for key in ("val_loss", "eval_loss"):
+        yield _line(run.series(key), key, "dotted")
 
 
-def _ratios(run: History, colour: str) -> list[go.Scatter]:
+def _norm(run: History) -> Iterator[Line]:
+    norms = run.series("grad_norm")
+    yield _line(norms, "norm")
+    yield _line(run.series("grad_norm_max"), "largest since the last log", "dotted")
+    # A spike may fall between two logged steps.
+    spikes = {i.step: i.norm for i in run.incidents if i.kind == "spike" and i.norm}
+    steps = np.setdiff1d(np.array(list(spikes), dtype=np.int64), norms.steps)
+    yield _line(Series(steps, np.array([spikes[s] for s in steps])), "norm of a spike", "points")
+    if len(norms.steps):
+        yield from _level(run.settings.get("clip_grad_norm"), "limit")
+
+
+def _ratios(run: History) -> Iterator[Line]:
     _, (steps, ratios) = run.layers("update_ratio")
     ratios[~(ratios > 0)] = np.nan
     drawn = ~np.isnan(ratios).all(axis=1)
-    if not drawn.any():
-        return []
-    low, median, high = np.nanquantile(ratios[drawn], [0, 0.5, 1], axis=1)
-    line = _line(Series(steps[drawn], median), "update / weight", colour)
-    return [_band(steps[drawn], low, high, colour), line]
+    if drawn.any():
+        low, median, high = np.nanquantile(ratios[drawn], [0, 0.5, 1], axis=1)
+        yield _banded(Series(steps[drawn], median), low, high, "update / weight")
 
 
-def _noise(run: History, colour: str) -> list[go.Scatter]:
+def _noise(run: History) -> Iterator[Line]:
     steps, table = run.table(["noise_scale/samples", "noise_scale/rel_error", "samples_per_step"])
     scale, error, batch = table.T
-    if np.isnan(scale).all():
-        return []
-    return [
-        _band(steps, *error_band(scale, error), colour),
-        _line(Series(steps, scale), "noise scale", colour),
-        _level(run, float(np.nanmedian(batch)), "batch", colour),
-    ]
+    if not np.isnan(scale).all():
+        low, high = error_band(scale, error)
+        yield _banded(Series(steps, scale), low, high, "noise scale") | {"gap": "not known"}
+        if len(batch := batch[np.isfinite(batch)]):
+            yield from _level(float(np.median(batch)), "batch")
 
 
-def _heat_map(run: History) -> str | None:
-    names, series = run.layers("l2_norm/grad")
-    if not names:
-        return None
-    steps, norms = thin_map(series)
-    figure = go.Figure(
-        go.Heatmap(
-            x=steps,
-            y=[_label(name) for name in names],
-            z=np.log10(np.where(norms > 0, norms, np.nan)).T.astype(np.float32),
-            colorscale="Viridis",
-            colorbar={"title": "log<sub>10</sub>", "thickness": 12},
-            hovertemplate="%{y}<br>step %{x}: 10<sup>%{z:.2f}</sup><extra></extra>",
-        )
-    )
-    figure.update_yaxes(autorange="reversed", type="category", showgrid=False)
-    return _rendered(figure, min(max(18 * len(names) + 90, 240), 800), run.last_step)
+_PLOTS: list[tuple[str, str, str, Callable[[History], Iterator[Line]]]] = [
+    ("loss", "Loss", "auto", _loss),
+    ("norm", "Gradient norm, before clipping", "log", _norm),
+    ("lr", "Learning rate", "peaks", _metric("lr")),
+    ("logit", "Largest attention logit", "auto", _metric("activations/attention_logit_max")),
+    ("log-z", "log Z of the output logits", "auto", _metric("activations/log_z")),
+    ("ratio", "Update ratio: the layers' median and range", "log", _ratios),
+    ("noise", "Noise scale in samples, with its 95% interval", "log", _noise),
+]

@@ -1,5 +1,8 @@
 """Fewer points for the page, without losing what stands out."""
 
+from itertools import pairwise
+from typing import NamedTuple
+
 import numpy as np
 
 from torchtune_gradnorm.records.history import Series
@@ -25,8 +28,25 @@ def thin_line(series: Series) -> Series:
     return Series(series.steps[kept], series.values[kept])
 
 
-def thin_map(series: Series) -> Series:
-    """The largest value of each layer in each bucket of steps."""
-    columns = max(min(MAP_COLUMNS, MAP_CELLS // series.values.shape[1]), 2)
-    starts = np.unique(np.linspace(0, len(series.steps), columns, endpoint=False).astype(int))
-    return Series(series.steps[starts], np.fmax.reduceat(series.values, starts))
+class Peaks(NamedTuple):
+    """A row for each bucket of steps. `values` and `steps` have a column for each layer."""
+
+    first_steps: np.ndarray
+    last_steps: np.ndarray
+    values: np.ndarray
+    steps: np.ndarray
+
+
+def thin_map(series: Series) -> Peaks:
+    """The largest value of each layer in each bucket of steps, and the step that had it."""
+    length, layers = series.values.shape
+    count = min(max(min(MAP_COLUMNS, MAP_CELLS // layers), 2), length)
+    edges = np.arange(count + 1) * length // count
+    rows = np.array(
+        [
+            start + np.nan_to_num(series.values[start:end], nan=-np.inf).argmax(axis=0)
+            for start, end in pairwise(edges)
+        ]
+    )
+    values = np.take_along_axis(series.values, rows, axis=0)
+    return Peaks(series.steps[edges[:-1]], series.steps[edges[1:] - 1], values, series.steps[rows])
