@@ -3,6 +3,7 @@
 import math
 import shutil
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from playwright.sync_api import expect, sync_playwright
+from test_hf import run_trainer
 from torch import nn
 
 from torchtune_gradnorm import GradMonitor, Mean
@@ -18,11 +20,11 @@ from torchtune_gradnorm.records.history import History, Series
 from torchtune_gradnorm.records.verdict import Verdict
 from torchtune_gradnorm.records.writer import RecordWriter
 from torchtune_gradnorm.report import write_report
+from torchtune_gradnorm.report.labels import run_labels
 from torchtune_gradnorm.report.thinning import thin_line, thin_map
 
 from ranks import launch
 from runs import COSINE, EVERYTHING, LORA, TIED, data, random_start, stored, train
-from test_hf import run_trainer
 
 HOSTILE = "</script><img src=x onerror=alert(1)><b>{{ 1 }}\x1b[31m"
 SHOWN = HOSTILE.replace("\x1b", "\\x1b")
@@ -419,6 +421,12 @@ def test_a_users_text_stays_text(tmp_path, open_page, monkeypatch):
     assert read(page, "layers-0", "Home")[0].startswith(f"{SHOWN}.")
     assert read(page, "noise", "End")[-1] == "plain: batch 16"
     assert page.locator("img, b, i").count() == 0
+
+
+def test_labels_tell_runs_apart():
+    assert run_labels([Path("/x/a/out"), Path("/x/b/out")]) == ["a/out", "b/out"]
+    assert run_labels([Path("/x/a"), Path("/x/b/../a")]) == ["a (1)", "a (2)"]
+    assert run_labels([Path()]) == [Path.cwd().name]
 
 
 @given(st.sets(st.integers(0, 29_999), min_size=1, max_size=8))

@@ -1,6 +1,5 @@
 """One run's layers: their ranking, and what the heat map and a layer's own plot draw."""
 
-import os
 import warnings
 from typing import Any, NamedTuple
 
@@ -8,6 +7,7 @@ import numpy as np
 
 from torchtune_gradnorm.records.history import History, Series
 from torchtune_gradnorm.records.incident import printable
+from torchtune_gradnorm.report.labels import layer_labels
 from torchtune_gradnorm.report.numbers import to_json_list
 from torchtune_gradnorm.report.thinning import thin_map
 
@@ -49,7 +49,7 @@ def _ranking(names: list[str], norms: Series) -> list[Layer]:
 def _heat_map(names: list[str], norms: Series) -> dict[str, Any]:
     peaks = thin_map(norms)
     offsets = peaks.steps - peaks.first_steps[:, None]  # Fewer digits than the steps themselves.
-    columns = zip(names, _short_names(names), peaks.values.T, offsets.T.tolist(), strict=True)
+    columns = zip(names, layer_labels(names), peaks.values.T, offsets.T.tolist(), strict=True)
     return {
         "firstSteps": peaks.first_steps.tolist(),
         "lastSteps": peaks.last_steps.tolist(),
@@ -58,10 +58,3 @@ def _heat_map(names: list[str], norms: Series) -> dict[str, Any]:
             for name, label, values, offset in columns
         ],
     }
-
-
-def _short_names(names: list[str]) -> list[str]:
-    """Without the parts that all begin with, such as peft's `base_model.model.`."""
-    parts = [name.split(".") for name in names]
-    shared = len(os.path.commonprefix([words[:-2] for words in parts]))
-    return [".".join(words[shared:]) for words in parts]

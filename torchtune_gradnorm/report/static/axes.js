@@ -37,8 +37,9 @@ function linearTicks(low, high, most, least = 0) {
   return Array.from({ length: count }, (_, index) => (first + index) * gap);
 }
 
-function logTicks(low, high) {
-  const [from, to] = [Math.log10(low), Math.log10(high)];
+/** Ticks between the powers `from` and `to` of ten. */
+function logTicks(from, to) {
+  const [low, high] = [10 ** from, 10 ** to];
   if (to - from < 1) return linearTicks(low, high, 6);
   if (to - from > 2.5) return linearTicks(from, to, 7, 1).map((power) => 10 ** power);
   return linearTicks(Math.floor(from), to, 7, 1)
@@ -54,7 +55,7 @@ function valueAxis(values, isLog, top, bottom) {
   const margin = 0.05 * (high - low || (isLog ? 1 : Math.abs(high)) || 1);
   [low, high] = [low - margin, high + margin];
   return {
-    ticks: isLog ? logTicks(10 ** low, 10 ** high) : linearTicks(low, high, 6),
+    ticks: isLog ? logTicks(low, Math.min(high, 308)) : linearTicks(low, high, 6),
     y: (value) =>
       isLog && value <= 0 ? bottom : bottom - ((forward(value) - low) / (high - low)) * (bottom - top),
   };

@@ -5,6 +5,8 @@ const NO_VALUE = [225, 45, 45];
 const ZERO = [128, 128, 128];
 const rgb = (colour) => `rgb(${colour})`;
 
+const peakSteps = (map, layer) => map.firstSteps.map((first, bucket) => first + layer.offsets[bucket]);
+
 /** One log scale for all `maps`, so that a colour means the same norm in every run. */
 function colourScale(maps) {
   const norms = maps.flatMap((map) => map.layers.flatMap((layer) => layer.values));
@@ -46,8 +48,19 @@ class HeatMap {
     this.draw();
   }
 
+  /** The cursor rests on the steps that had the current row's values. */
   steps() {
-    return this.map.lastSteps;
+    return peakSteps(this.map, this.map.layers[this.row]);
+  }
+
+  bucketOf(step) {
+    const { lastSteps } = this.map;
+    return lastSteps.findIndex((last) => last >= Math.min(step, lastSteps.at(-1)));
+  }
+
+  point(row, step) {
+    this.row = clamp(row, 0, this.rows.length - 1);
+    this.view.point(this.steps()[this.bucketOf(step)], this);
   }
 
   /** The pixels of each bucket, which reaches back to the end of the one before it. */
@@ -86,7 +99,7 @@ class HeatMap {
     const { cursor, reader } = this.view;
     const isReading = reader === this && cursor !== null;
     this.frame.querySelector(".current")?.classList.remove("current");
-    this.readout.textContent = isReading ? this.describe(nearest(this.steps(), cursor)) : "";
+    this.readout.textContent = isReading ? this.describe(this.bucketOf(cursor)) : "";
     if (isReading) this.rows[this.row].classList.add("current");
   }
 
@@ -107,14 +120,11 @@ class HeatMap {
       const row = this.rows.indexOf(event.target.closest(".heat-row"));
       if (row < 0) return;
       const box = this.axis.getBoundingClientRect();
-      const step = view.stepAt((event.clientX - box.left) / box.width);
-      this.row = row;
-      view.point(this.steps().find((last) => last >= step) ?? this.steps().at(-1), this);
+      this.point(row, view.stepAt((event.clientX - box.left) / box.width));
     };
     const moveRow = (by) => () => {
-      this.row = clamp(this.row + by, 0, this.rows.length - 1);
+      this.point(this.row + by, view.cursor ?? view.first);
       this.rows[this.row].scrollIntoView({ block: "nearest" });
-      view.point(view.cursor ?? this.steps()[0], this);
     };
     this.frame.addEventListener("pointermove", (event) => event.pointerType === "mouse" && point(event));
     this.frame.addEventListener("click", point);

@@ -4,7 +4,7 @@ function layerLines(runs, name) {
   return runs.flatMap(({ heatMap }, run) => {
     const layer = heatMap?.layers.find((candidate) => candidate.name === name);
     if (!layer) return [];
-    const steps = heatMap.firstSteps.map((first, bucket) => first + layer.offsets[bucket]);
+    const steps = peakSteps(heatMap, layer);
     const isThinned = heatMap.firstSteps.some((first, bucket) => first < heatMap.lastSteps[bucket]);
     const label = isThinned ? "norm (peaks)" : "norm";
     return [{ run, name: label, style: "solid", gap: "no finite value", steps, values: layer.values }];
