@@ -83,7 +83,8 @@ class Plot {
 
     // Each run's incidents have a lane of their own, so that two at one step are both seen.
     const lanes = [...new Set(marks.map((mark) => mark.run))];
-    const top = 6 + LANE * lanes.length;
+    const troubled = this.shownRuns().filter((run) => this.runs[run].troubleStep !== null);
+    const top = 6 + LANE * (lanes.length + troubled.length);
     const [bottom, right] = [top + AREA, this.frame.clientWidth - RIGHT];
     const x = (this.x = (step) => LEFT + view.fraction(step) * (right - LEFT));
     const { ticks, y } = valueAxis(lines.flatMap((line) => this.valuesInView(line)), this.isLog, top, bottom);
@@ -103,7 +104,7 @@ class Plot {
       svg("text", { x: 0, y: bottom + 17 }, "step"),
       ...stepLabels(view, x, bottom + 17),
       area,
-      ...this.troubleLines(top, bottom),
+      ...this.troubleLines(troubled, LANE * lanes.length, bottom),
       ...marks.filter((mark) => view.holds(mark.step)).map(({ run, step, kind }) => {
         const place = { x: x(step), y: LANE * (lanes.indexOf(run) + 1), "text-anchor": "middle" };
         return svg("text", { class: `mark ${this.alarmClass(run)}`, ...place }, glyph(kind));
@@ -124,19 +125,17 @@ class Plot {
     return line.values.slice(after - 1, after + 1).filter((value) => value !== null);
   }
 
-  troubleLines(top, bottom) {
-    const troubled = this.shownRuns().filter((run) => {
+  /** Each label has a lane too, clear of the lines. */
+  troubleLines(troubled, top, bottom) {
+    return troubled.flatMap((run, row) => {
       const step = this.runs[run].troubleStep;
-      return step !== null && this.view.holds(step);
-    });
-    return troubled.map((run, row) => {
-      const step = this.runs[run].troubleStep;
+      if (!this.view.holds(step)) return [];
       const [x, side] = [this.x(step), this.view.fraction(step) > 0.5 ? -1 : 1];
       const place = { x: x + 6 * side, y: top + LANE * (row + 1), "text-anchor": side > 0 ? "start" : "end" };
       return svg(
         "g",
         { class: `trouble ${this.alarmClass(run)}` },
-        svg("line", { x1: x, x2: x, y1: top, y2: bottom }),
+        svg("line", { x1: x, x2: x, y1: top + LANE * row + 4, y2: bottom }),
         svg("text", place, `trouble from step ${formatStep(step)}`),
       );
     });
