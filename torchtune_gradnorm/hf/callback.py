@@ -1,6 +1,7 @@
 """Drives a `GradMonitor` from a Trainer's loop, and adds its metrics to the Trainer's log."""
 
 import contextlib
+import copy
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -11,12 +12,23 @@ from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCall
 from torchtune_gradnorm.errors import SettingError
 from torchtune_gradnorm.hf.gradients import TrainerGradients
 from torchtune_gradnorm.hf.micro_batches import add_micro_batch, refuse_unfit_for_noise_scale
+from torchtune_gradnorm.hf.replay import cannot_replay
 from torchtune_gradnorm.monitor import GradientSource, GradMonitor, StepResult
+from torchtune_gradnorm.monitor.activations import COMPILE_FIX
 from torchtune_gradnorm.monitor.options import Options
+from torchtune_gradnorm.monitor.origin import OriginFinder
 from torchtune_gradnorm.parsing import refusal
+from torchtune_gradnorm.records.incident import Incident
 
 _STATE_KEY = "torchtune_gradnorm"
-_PER_LAYER_PREFIXES = ("l2_norm/", "abs_mean/", "abs_max/", "update_ratio/")
+_PER_LAYER_PREFIXES = (
+    "l2_norm/",
+    "abs_mean/",
+    "abs_max/",
+    "update_ratio/",
+    "activations/rms/",
+    "activations/abs_max/",
+)
 _TRAINER_KEYS = {"clip_grad_norm": "max_grad_norm", "log_every_n_steps": "logging_steps"}
 
 
@@ -40,6 +52,11 @@ def attach(trainer: Trainer, **options: Any) -> None:
     parsed = Options.from_keywords(options)
     if parsed.log_noise_scale:
         refuse_unfit_for_noise_scale(trainer)
+    if parsed.log_activations and trainer.args.torch_compile:
+        raise refusal("log_activations", True, COMPILE_FIX)
+    if parsed.log_activations and trainer.args.n_gpu > 1:
+        fix = "DataParallel runs copies of the model; launch with torchrun."
+        raise refusal("log_activations", True, fix)
     if trainer.accelerator.scaler and parsed.on_grad_spike == "skip":
         fix = "the fp16 loss scaler cannot pass over a finite step; use clip, or bf16."
         raise refusal("on_grad_spike", "skip", fix)
@@ -61,6 +78,7 @@ def _print_without_layers(on_log: Callable[..., Any], *args: Any, logs: Any, **r
 
 class _GradCallback(TrainerCallback):
     monitor: GradMonitor
+    _origins: OriginFinder
 
     def __init__(self, trainer: Trainer, options: Mapping[str, Any]) -> None:
         self._trainer, self._options = trainer, options
@@ -79,6 +97,7 @@ class _GradCallback(TrainerCallback):
             trainer.optimizer,
             source=self._source(),
             output_dir=args.output_dir,
+            explain=self._explain,
             log_every_n_steps=state.logging_steps or 1,
             **self._options,
         )
@@ -88,6 +107,11 @@ class _GradCallback(TrainerCallback):
         }
         saved = state.stateful_callbacks.get(_STATE_KEY) or monitor.state_dict()
         monitor.load_state_dict(saved | {"steps": state.global_step})
+        self._origins = OriginFinder(
+            trainer.model_wrapped, monitor.ranks, args.device, cannot_replay(trainer)
+        )
+        self._origins.load_state_dict(saved.get("origins", {}))
+        self._during_training.callback(self._origins.close)
 
         backward = trainer.accelerator.backward
         trainer.accelerator.backward = functools.partial(self._backward, backward)
@@ -113,6 +137,9 @@ class _GradCallback(TrainerCallback):
                 add_micro_batch(
                     self.monitor, trainer, inputs, counts_tokens=num_items_in_batch is not None
                 )
+            # A copy, since a Trainer may pop the labels.
+            again = functools.partial(original, model, copy.copy(inputs), num_items_in_batch)
+            self._origins.add_micro_batch(again)
             loss = original(model, inputs, num_items_in_batch)
         if trainer.accelerator.sync_gradients and not trainer.is_deepspeed_enabled:
             self._before_step()  # The gradients are now reduced, and not yet clipped.
@@ -121,7 +148,13 @@ class _GradCallback(TrainerCallback):
     def _backward(self, original: Callable[..., Any], loss: Tensor, **rest: Any) -> Any:
         """DeepSpeed steps in here, before `training_step` returns the loss."""
         self._loss = loss.detach().float() + (0 if self._loss is None else self._loss)
+        self._origins.add_loss(loss)
         return original(loss, **rest)
+
+    def _explain(self, incident: Incident) -> Incident:
+        incident = self._origins.explain(incident)
+        self._loss = None  # A replay's losses are no part of the next step.
+        return incident
 
     def _before_step(self) -> bool:
         loss, self._loss = self._loss, None
@@ -137,7 +170,9 @@ class _GradCallback(TrainerCallback):
             self.monitor.after_step()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        state.stateful_callbacks[_STATE_KEY] = self.monitor.state_dict()
+        self._origins.clear()
+        origins = {"origins": self._origins.state_dict()}
+        state.stateful_callbacks[_STATE_KEY] = self.monitor.state_dict() | origins
         result = self.monitor.result
         if args.logging_strategy == "steps":
             control.should_log |= result.should_log

@@ -1,17 +1,14 @@
 """The norm of each micro-batch's gradient on each rank, read by hooks before any reduction."""
 
-import functools
 import math
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
-from torch.utils.hooks import RemovableHandle
 
+from torchtune_gradnorm.monitor.gradient_hooks import GradientHooks
 from torchtune_gradnorm.monitor.reduce.devices import numbers_to_device
 from torchtune_gradnorm.monitor.reduce.shards import local_values
 from torchtune_gradnorm.monitor.reduce.sums import SQUARES, NormAccumulator
@@ -23,10 +20,7 @@ class MicroBatchNormHooks:
 
     def __init__(self, model: nn.Module, schedule: Schedule) -> None:
         self._schedule = schedule
-        self._hooked: set[Tensor] = set()
-        self._slots: dict[nn.Module, list[tuple[nn.Module, str]]] = {}
-        self._model = model
-        self._handles: list[RemovableHandle] = []
+        self._hooks = GradientHooks(model, self._read, self._active)
         self.clear()
 
     def _active(self) -> bool:
@@ -41,41 +35,12 @@ class MicroBatchNormHooks:
         self._tensor_parallel = 1
 
     def watch(self, parameters: Sequence[Tensor]) -> None:
-        """Hook `parameters`, and under FSDP2 also the unsharded parameters, once they exist."""
-        for parameter in parameters:
-            self._hook(parameter)
-        watched = set(parameters)
-        for module in self._model.modules():
-            if isinstance(module, FSDPModule):
-                if module not in self._slots:
-                    # It runs after FSDP's own pre-hook, which swaps the unsharded parameters in.
-                    hook = torch.compiler.disable(self._hook_unsharded)
-                    self._handles.append(module.register_forward_pre_hook(hook))
-                self._slots[module] = [
-                    (owner, name)
-                    for owner in module.modules()
-                    for name, parameter in owner.named_parameters(recurse=False)
-                    if parameter in watched
-                ]
-
-    def _hook_unsharded(self, module: nn.Module, _inputs: Any) -> None:
-        if self._active():
-            for owner, name in self._slots[module]:
-                self._hook(getattr(owner, name))
-
-    def _hook(self, parameter: Tensor) -> None:
-        if parameter not in self._hooked and parameter.requires_grad:
-            self._hooked.add(parameter)
-            hook = functools.partial(self._read, id(parameter))
-            self._handles.append(parameter.register_hook(hook))
+        self._hooks.watch(parameters)
 
     def close(self) -> None:
-        for handle in self._handles:
-            handle.remove()
+        self._hooks.close()
 
-    def _read(self, key: int, gradient: Tensor | None) -> None:
-        if gradient is None or not self._active():
-            return
+    def _read(self, key: int, gradient: Tensor) -> None:
         shards = 1
         if isinstance(gradient, DTensor):  # Only tensor parallelism is left at this point.
             mesh = gradient.device_mesh

@@ -1,8 +1,10 @@
 """The training step, which every recipe shares."""
 
 import dataclasses
+import functools
 import itertools
 import time
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
@@ -11,7 +13,10 @@ from torch import Tensor, nn
 
 from torchtune_gradnorm.monitor import GradMonitor, Mean, StepResult
 from torchtune_gradnorm.monitor.names import clean_name, parameter_names
+from torchtune_gradnorm.monitor.origin import OriginFinder
+from torchtune_gradnorm.monitor.positions import Positions, declared_positions
 from torchtune_gradnorm.monitor.reduce.means import add_into
+from torchtune_gradnorm.monitor.snapshots import buffers_kept
 from torchtune_gradnorm.records.incident import Incident
 from torchtune_gradnorm.training.data.batch import Batch
 from torchtune_gradnorm.training.data.loader import Data
@@ -49,6 +54,9 @@ class Trainer:
             **dataclasses.asdict(run.settings.options),
         )
         self._replayer = Replayer(run, model, data, lambda batch: objective(batch)["loss"].total)
+        cannot_replay = "optimizer_in_bwd" if run.settings.optimizer_in_bwd else None
+        self._origins = OriginFinder(model, run.world.ranks, run.world.device, cannot_replay)
+        weakref.finalize(self, self._origins.close)
         self._weights = _changing_weights(model)
         self._step_samples: list[list[int]] = []  # This rank's, by micro-batch.
         self._step_weight = 0
@@ -97,10 +105,9 @@ class Trainer:
         # needed afterwards. FSDP averages the ranks' gradients, and `dp_size` undoes that.
         means = {"loss": Mean(0.0, 0.0)}
         for batch in micro_batches if global_weight else ():
-            metrics = self._objective(batch)
-            self.monitor.add_micro_batch(batch.tokens, batch.samples, weight=batch.weight)
-            (cast(Tensor, metrics["loss"].total) * (world.dp_size / global_weight)).backward()
-            add_into(means, metrics)
+            passes = functools.partial(self._forward_backward, batch, world.dp_size / global_weight)
+            self._origins.add_micro_batch(passes)
+            add_into(means, passes())
 
         self._step_samples = [list(batch.sample_ids) for batch in micro_batches]
         self._step_weight = global_weight
@@ -109,6 +116,7 @@ class Trainer:
         is_last = self._ends_epoch() and run.progress.epoch + 1 == run.settings.epochs
         result = self.monitor.apply(means, log=validates or is_last)
         assert result
+        self._origins.clear()
         self.optimizers.zero_grad()
         self.optimizers.advance_schedule()
         self._tokens_since_log += tokens // world.tp_size
@@ -129,6 +137,7 @@ class Trainer:
             "optimizer": self.optimizers.state_dict(),
             "monitor": self.monitor.state_dict(),
             "replayer": self._replayer.state_dict(),
+            "origins": self._origins.state_dict(),
             "progress": self._run.progress.state_dict(),
         }
 
@@ -140,9 +149,19 @@ class Trainer:
                 self._weights[name].copy_(weight)
         self.monitor.load_state_dict(state["monitor"])
         self._replayer.load_state_dict(state["replayer"])
+        self._origins.load_state_dict(state.get("origins", {}))
         self._run.progress.load_state_dict(state["progress"])
         self.optimizers.load_state_dict(state["optimizer"], self.steps_done)
         self._tokens_since_log, self._seconds_since_log = 0, 0.0
+
+    def _forward_backward(self, batch: Batch, scale: float) -> Mapping[str, Mean]:
+        with declared_positions(functools.partial(_positions, batch)):
+            metrics = self._objective(batch)
+        self.monitor.add_micro_batch(batch.tokens, batch.samples, weight=batch.weight)
+        loss = cast(Tensor, metrics["loss"].total) * scale
+        self._origins.add_loss(loss)
+        loss.backward()
+        return metrics
 
     def _ends_epoch(self) -> bool:
         return self._run.progress.batches_done == self.steps_per_epoch
@@ -166,15 +185,24 @@ class Trainer:
     def _explain(self, incident: Incident) -> Incident:
         world = self._run.world
         per_rank = world.ranks.all_gather_object(self._step_samples)[:: world.tp_size]
-        incident = dataclasses.replace(incident, samples=per_rank)
+        incident = self._origins.explain(dataclasses.replace(incident, samples=per_rank))
+        if incident.origin and incident.origin["recurs"] is False:
+            return incident  # The same samples have just given a sound gradient.
         # In the order of the global batch, whose micro-batches go to the ranks by turns.
         indices = list(itertools.chain(*itertools.chain(*zip(*per_rank, strict=True))))
         is_unapplied = (
             incident.action in ("skip", "raise") and not self._run.settings.optimizer_in_bwd
         )
         if indices and is_unapplied:
-            return self._replayer.explain(incident, indices, self._step_weight)
+            with buffers_kept(self._model):
+                return self._replayer.explain(incident, indices, self._step_weight)
         return incident
+
+
+def _positions(batch: Batch) -> Positions:
+    targets = batch.labels.new_zeros(batch.labels.numel(), dtype=torch.bool)
+    targets = targets.index_fill_(0, batch.positions, True).view_as(batch.labels)
+    return Positions.of_targets(targets, unpadded=batch.live_positions)
 
 
 def _changing_weights(model: nn.Module) -> dict[str, Tensor]:
