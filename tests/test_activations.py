@@ -1,6 +1,8 @@
 """`log_activations` against the float64 oracle."""
 
+import contextlib
 import copy
+import io
 import math
 import os
 import sys
@@ -104,7 +106,9 @@ def run_trainers(folder, cases):
     for name, keywords in cases.items():
         trainer = build_trainer(folder / name, learning_rate=0.0, max_steps=2, **keywords)
         attach(trainer, log_activations=True)
-        trainer.train()
+        with contextlib.redirect_stdout(io.StringIO()) as console:
+            trainer.train()
+    return console.getvalue()
 
 
 @needs_transformers
@@ -112,7 +116,8 @@ def run_trainers(folder, cases):
 def test_the_trainer_agrees_with_the_oracle(tmp_path, size):
     reentrant = {"gradient_checkpointing_kwargs": {"use_reentrant": True}}
     cases = {"plain": {}, "checkpointed": {"gradient_checkpointing": True} | reentrant}
-    launch(size if size > 1 else 0, run_trainers, tmp_path, cases)
+    console, *_ = launch(size if size > 1 else 0, run_trainers, tmp_path, cases)
+    assert "activations/log_z" in console and "layers.0" not in console
     wanted = [expected(parts.samples(200)[at : at + 8], "model.") for at in (0, 8)]
     for name in cases:
         assert_agree(stored(tmp_path / name).metrics, wanted)
