@@ -1,7 +1,6 @@
 """Drives a `GradMonitor` from a Trainer's loop, and adds its metrics to the Trainer's log."""
 
 import contextlib
-import copy
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -12,7 +11,7 @@ from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCall
 from torchtune_gradnorm.errors import SettingError
 from torchtune_gradnorm.hf.gradients import TrainerGradients
 from torchtune_gradnorm.hf.micro_batches import add_micro_batch, refuse_unfit_for_noise_scale
-from torchtune_gradnorm.hf.replay import cannot_replay
+from torchtune_gradnorm.hf.replay import cannot_replay, replay_of
 from torchtune_gradnorm.monitor import GradientSource, GradMonitor, StepResult
 from torchtune_gradnorm.monitor.activations import COMPILE_FIX
 from torchtune_gradnorm.monitor.options import Options
@@ -137,8 +136,7 @@ class _GradCallback(TrainerCallback):
                 add_micro_batch(
                     self.monitor, trainer, inputs, counts_tokens=num_items_in_batch is not None
                 )
-            # A copy, since a Trainer may pop the labels.
-            again = functools.partial(original, model, copy.copy(inputs), num_items_in_batch)
+            again = replay_of(trainer, original, model, inputs, num_items_in_batch)
             self._origins.add_micro_batch(again)
             loss = original(model, inputs, num_items_in_batch)
         if trainer.accelerator.sync_gradients and not trainer.is_deepspeed_enabled:

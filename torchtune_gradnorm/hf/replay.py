@@ -1,6 +1,23 @@
-"""Whether a Trainer's step can be run again."""
+"""Running a Trainer's micro-batches again, where that is possible."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
 
 from transformers import Trainer
+
+
+def replay_of(
+    trainer: Trainer, training_step: Callable[..., Any], model: Any, inputs: Any, count: Any
+) -> Callable[[], None]:
+    """Make it before the micro-batch runs, since a Trainer may pop the labels from `inputs`."""
+    inputs, is_last = copy.copy(inputs), trainer.accelerator.sync_gradients
+
+    def run_again() -> None:
+        trainer.accelerator.sync_gradients = is_last  # A subclass may act on the last one alone.
+        training_step(model, inputs, count)
+
+    return run_again
 
 
 def cannot_replay(trainer: Trainer) -> str | None:
