@@ -102,7 +102,7 @@ def final_loss(run):
 
 
 def is_flagged_by_olmo(run):
-    """Its SkipStepOptimizer passes over a step whose loss or norm is 6 deviations above the mean."""
+    """Its SkipStepOptimizer skips a step whose loss or norm is 6 deviations above the mean."""
     return any(six_deviations(run.series(key).values) for key in ("loss", "grad_norm"))
 
 

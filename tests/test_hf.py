@@ -358,7 +358,8 @@ def _unfreezing(folder, in_optimizer):
 
     def noting(*arguments, step=trainer.training_step):
         loss = step(*arguments)
-        if trainer.accelerator.sync_gradients:
+        is_replay = len(true_norms) > trainer.state.global_step
+        if trainer.accelerator.sync_gradients and not is_replay:
             true_norms.append(
                 oracle.norm(*(p.grad for p in model.parameters() if p.grad is not None))
             )

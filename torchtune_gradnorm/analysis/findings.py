@@ -132,8 +132,8 @@ def _layers(run: History) -> Finding:
     early, late = np.median(norms[: min(fifth, 5)], axis=0), np.median(norms[-fifth:], axis=0)
     details = list(_odd_layers(names, early, late, is_zero=~norms[-fifth:].any(axis=0)))
     evidence = (
-        f"From the median norms of {_count(len(names), 'layer')} at the start and in the last fifth "
-        f"of {len(steps):,} measured steps."
+        f"From the median norms of {_count(len(names), 'layer')} at the start and in the last "
+        f"fifth of {len(steps):,} measured steps."
     )
     if not details:
         return Finding("Layers", "No layer's gradient vanishes or explodes.", evidence)

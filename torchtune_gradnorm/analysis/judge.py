@@ -186,11 +186,17 @@ class Judge:
     def _unstable(self) -> Verdict | None:
         seen, updates = self._seen, self.updates
         if updates.swamp_the_weights and self._loss.is_usable and not self._has_learned_well():
-            evidence = f"The weights have grown {updates.growth:.3g} times, and the loss is still {self._loss.level:.3g}."
+            evidence = (
+                f"The weights have grown {updates.growth:.3g} times, and the loss is still "
+                f"{self._loss.level:.3g}."
+            )
             return self._with_cause("unstable", updates.outsized_since, evidence, blames_rate=True)
         if len(seen.incidents) >= _MOST_INCIDENTS:
             step = seen.incidents[0]
-            evidence = f"{len(seen.incidents)} incidents in {_INCIDENT_WINDOW} steps have no sample that accounts for them."
+            evidence = (
+                f"{len(seen.incidents)} incidents in {_INCIDENT_WINDOW} steps have no sample "
+                "that accounts for them."
+            )
         elif seen.large_norms_since and seen.large_norms_since[1] >= STREAK:
             step, evidence = (
                 seen.large_norms_since[0],
@@ -233,17 +239,20 @@ class Judge:
             and self._loss.is_usable
             and self._loss.level < best
         ):
-            cause = "The training loss is lower than that, so the model likely overfits: stop near that step, or add data."
+            cause = (
+                "The training loss is lower than that, so the model likely overfits: stop near "
+                "that step, or add data."
+            )
         return Verdict(name="diverged", step=step, evidence=evidence, cause=cause)
 
     def _stalled(self) -> Verdict | None:
         zeros, loss = self._seen.zero_norms_since, self._loss
         if zeros and zeros[1] >= 20 and loss.is_usable and loss.level > 1e-3:
-            cause = (
-                "The loss does not depend on the trained weights, or the activations are saturated."
-            )
             return Verdict(
-                name="stalled", step=zeros[0], evidence="The gradient is exactly zero.", cause=cause
+                name="stalled",
+                step=zeros[0],
+                evidence="The gradient is exactly zero.",
+                cause="The loss does not depend on the trained weights, or activations are saturated.",
             )
         if self._seen.steps < _STALL_AFTER or not loss.is_usable:
             return None
@@ -256,7 +265,7 @@ class Judge:
         return Verdict(name="stalled", step=1, evidence=evidence, cause=cause, fix=fix)
 
     def state_dict(self) -> dict[str, Any]:
-        parts = {"seen": self._seen, "loss": self._loss, "updates": self.updates}
+        parts: dict[str, Any] = {"seen": self._seen, "loss": self._loss, "updates": self.updates}
         return {name: asdict(part) for name, part in parts.items()} | {
             "episode": self._episode and asdict(self._episode)
         }

@@ -86,10 +86,13 @@ class UpdateEvidence:
     def why_too_small(self, rate_key: str) -> tuple[str | None, str | None]:
         """The cause and the fix, if the updates cannot be moving the weights."""
         if self.largest_ratio is not None and self.largest_ratio < 1e-5:
-            cause = f"The learning rate is likely too low: no measured step changed the weights by more than {self.largest_ratio:.0e}."
+            cause = (
+                "The learning rate is likely too low: no measured step changed the weights by "
+                f"more than {self.largest_ratio:.0e}."
+            )
             factor = min(1e-3 / self.largest_ratio, 1e6) if self.largest_ratio else 0
             return cause, f"{rate_key}={self.lr * factor:.1g}" if self.lr and factor else None
         if (self.lost_fraction or 0.0) >= 0.95:
-            cause = f"{self.lost_fraction:.0%} of the updates are too small to change their weight in its dtype."
+            cause = f"{self.lost_fraction:.0%} of the updates are lost to rounding."
             return cause, "dtype=fp32" if rate_key == "optimizer.lr" else "weights in fp32"
         return None, None

@@ -38,7 +38,7 @@ def _parser() -> argparse.ArgumentParser:
     report = commands.add_parser(
         "report",
         help="say what a run's gradients did, and draw it",
-        description="Print the verdict and the findings, and write a page into the first folder.",
+        description="Print the verdict and the findings, and write a page beside the first run.",
     )
     report.add_argument(
         "runs",
@@ -56,6 +56,15 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument("folder", metavar="OUTPUT_DIR", type=Path, help=_RUN_HELP)
     check.add_argument("--json", action="store_true", help="print one JSON object")
     check.set_defaults(run=_check)
+    samples = commands.add_parser(
+        "samples",
+        help="list the dataset's most suspect rows",
+        description="Rank the rows by their loss, against the rows trained on at about that time.",
+    )
+    samples.add_argument("folder", metavar="OUTPUT_DIR", type=Path, help=_RUN_HELP)
+    samples.add_argument("--top", metavar="N", default="10", help="how many to list (10)")
+    samples.add_argument("--json", action="store_true", help="print one JSON list")
+    samples.set_defaults(run=_samples)
     return parser
 
 
@@ -84,3 +93,11 @@ def _check(arguments: argparse.Namespace) -> tuple[list[str], int]:
         lines = [f"{run.name}: {run.summary}", f"Verdict: {verdict.describe()}"]
         lines += [f"  {f.topic}: {f.claim} {f.evidence}".rstrip() for f in found if f.alarming]
     return lines, int(verdict.name != "healthy")
+
+
+def _samples(arguments: argparse.Namespace) -> tuple[list[str], int]:
+    from torchtune_gradnorm.parsing import whole_number
+    from torchtune_gradnorm.report.samples import sample_lines
+
+    top = whole_number("--top", arguments.top)
+    return sample_lines(arguments.folder.expanduser(), top, as_json=arguments.json), 0

@@ -10,13 +10,11 @@ from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCall
 
 from torchtune_gradnorm.errors import SettingError
 from torchtune_gradnorm.hf.gradients import TrainerGradients
-from torchtune_gradnorm.hf.micro_batches import add_micro_batch, refuse_unfit_for_noise_scale
+from torchtune_gradnorm.hf.micro_batches import add_micro_batch
+from torchtune_gradnorm.hf.refusals import refuse_unfit
 from torchtune_gradnorm.hf.replay import cannot_replay, replay_of
 from torchtune_gradnorm.monitor import GradientSource, GradMonitor, StepResult
-from torchtune_gradnorm.monitor.activations import COMPILE_FIX
-from torchtune_gradnorm.monitor.options import Options
 from torchtune_gradnorm.monitor.origin import OriginFinder
-from torchtune_gradnorm.parsing import refusal
 from torchtune_gradnorm.records.incident import Incident
 
 _STATE_KEY = "torchtune_gradnorm"
@@ -28,7 +26,6 @@ _PER_LAYER_PREFIXES = (
     "activations/rms/",
     "activations/abs_max/",
 )
-_TRAINER_KEYS = {"clip_grad_norm": "max_grad_norm", "log_every_n_steps": "logging_steps"}
 
 
 def attach(trainer: Trainer, **options: Any) -> None:
@@ -43,22 +40,9 @@ def attach(trainer: Trainer, **options: Any) -> None:
     Raises:
         SettingError: Here or in `train()`, for a set-up that cannot give exact values.
     """
-    for key, theirs in _TRAINER_KEYS.items():
-        if key in options:
-            raise refusal(key, options[key], f"set {theirs} in TrainingArguments instead.")
     if any(isinstance(other, _GradCallback) for other in trainer.callback_handler.callbacks):
         raise SettingError("This trainer is already attached: give all options in one call.")
-    parsed = Options.from_keywords(options)
-    if parsed.log_noise_scale:
-        refuse_unfit_for_noise_scale(trainer)
-    if parsed.log_activations and trainer.args.torch_compile:
-        raise refusal("log_activations", True, COMPILE_FIX)
-    if parsed.log_activations and trainer.args.n_gpu > 1:
-        fix = "DataParallel runs copies of the model; launch with torchrun."
-        raise refusal("log_activations", True, fix)
-    if trainer.accelerator.scaler and parsed.on_grad_spike == "skip":
-        fix = "the fp16 loss scaler cannot pass over a finite step; use clip, or bf16."
-        raise refusal("on_grad_spike", "skip", fix)
+    refuse_unfit(trainer, options)
 
     callback = _GradCallback(trainer, options)
     for printer in trainer.callback_handler.callbacks:

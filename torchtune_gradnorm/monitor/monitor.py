@@ -91,8 +91,8 @@ class GradMonitor:
     ) -> None:
         self.options = Options.from_keywords(options)
         self._schedule, self._explain = Schedule(self.options), explain
-        if self.options.on_divergence == "rollback" and not journal:
-            raise refusal("on_divergence", "rollback", "only the recipes can go back; use stop.")
+        if not journal:
+            self.options.refuse_rollback()
         optimizers = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
         if optimizer_in_bwd:
             if scaler and scaler.is_enabled():

@@ -91,6 +91,12 @@ class Options:
             or ((self.log_layer_norms or self.log_noise_scale) and self.measures_stats(step))
         )
 
+    def refuse_rollback(self) -> None:
+        """For loops that are not ours."""
+        if self.on_divergence == "rollback":
+            fix = "only the recipes can go back to a checkpoint; use stop."
+            raise parsing.refusal("on_divergence", "rollback", fix)
+
     def refuse_step_changes(self, reason: str) -> None:
         """For set-ups in which the weights change before the norm is known."""
         if self.clip_grad_norm not in (None, math.inf):

@@ -63,8 +63,11 @@ class WatchedParameters:
                 )
 
     def _held(self) -> list[Tensor]:
+        """An optimizer also steps a frozen parameter that still has a gradient."""
         groups = (group for optimizer in self._optimizers for group in optimizer.param_groups)
-        return [p for group in groups for p in group["params"] if p.requires_grad]
+        return [
+            p for group in groups for p in group["params"] if p.requires_grad or p.grad is not None
+        ]
 
     def _members(self) -> list[object]:
         """The values of all `_member_tables`. A walk in Python would take longer than the norm."""

@@ -41,7 +41,10 @@ def plan_rollback(
         )
     began = verdict.step or step
     first = end - min(step - began + 1 + _BATCHES_BEFORE, step - saved_step)
-    detail = f"{verdict.evidence} The run went back to step {saved_step}, and passes over {end - first} batches"
+    detail = (
+        f"{verdict.evidence} The run went back to step {saved_step}, and passes over "
+        f"{end - first} batches"
+    )
 
     factor = now.lr_factor
     if tries:

@@ -85,7 +85,8 @@ class Saver:
 
         self._world.on_rank_zero(remove_later)
         found, _ = newest_sound(self._folder, self._world)
-        self._saved_step, self._unproven, self._in_trouble = found and found.step, found, False
+        self._saved_step = found.step if found else None
+        self._unproven, self._in_trouble = found, False
         return found
 
     def requests(self) -> list[int]:

@@ -1,0 +1,31 @@
+"""What a Trainer's set-up rules out. It is known, and so refused, at `attach`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from transformers import Trainer
+
+from torchtune_gradnorm.hf.micro_batches import refuse_unfit_for_noise_scale
+from torchtune_gradnorm.monitor.activations import COMPILE_FIX
+from torchtune_gradnorm.monitor.options import Options
+from torchtune_gradnorm.parsing import refusal
+
+_TRAINER_KEYS = {"clip_grad_norm": "max_grad_norm", "log_every_n_steps": "logging_steps"}
+
+
+def refuse_unfit(trainer: Trainer, keywords: Mapping[str, Any]) -> None:
+    for key, theirs in _TRAINER_KEYS.items():
+        if key in keywords:
+            raise refusal(key, keywords[key], f"set {theirs} in TrainingArguments instead.")
+    options = Options.from_keywords(keywords)
+    options.refuse_rollback()
+    if options.log_noise_scale:
+        refuse_unfit_for_noise_scale(trainer)
+    if options.log_activations and trainer.args.torch_compile:
+        raise refusal("log_activations", True, COMPILE_FIX)
+    if options.log_activations and trainer.args.n_gpu > 1:
+        fix = "DataParallel runs copies of the model; launch with torchrun."
+        raise refusal("log_activations", True, fix)
+    if trainer.accelerator.scaler and options.on_grad_spike == "skip":
+        fix = "the fp16 loss scaler cannot pass over a finite step; use clip, or bf16."
+        raise refusal("on_grad_spike", "skip", fix)
