@@ -12,6 +12,7 @@ log_layer_norms: True
 log_optimizer_metrics: True
 log_noise_scale: True
 on_grad_spike: skip
+store_sample_text: True
 
 model:
   _component_: torchtune.models.llama3_2.llama3_2

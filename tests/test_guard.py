@@ -98,8 +98,8 @@ def test_a_replay_leaves_the_run_as_it_would_have_been(tmp_path):
     common |= {"dataset": data(24, poisoned=[10]), "log_noise_scale": True}
     recipe = tmp_path / "without_replays.py"
     recipe.write_text(
-        "import runpy, torchtune_gradnorm.training.replay as replay\n"
-        "replay.FREE_REPLAYS = 0\n"
+        "import runpy, torchtune_gradnorm.monitor.origin as origin\n"
+        "origin.FREE_REPLAYS = 0\n"
         f"runpy.run_path({str(ROOT / 'recipes/full_finetune.py')!r}, run_name='__main__')"
     )
     replayed, plain = train(tmp_path / "a", **common), train(tmp_path / "b", str(recipe), **common)

@@ -1,6 +1,8 @@
 """No run destroys another, only sound state is saved, and a failing disk or logger is named."""
 
 import datetime
+import errno
+import fcntl
 import itertools
 import os
 import resource
@@ -95,6 +97,23 @@ def test_the_weights_that_a_run_starts_from_stay_where_they_are(tmp_path):
     )
     train(tmp_path, checkpointer=base | {"checkpoint_dir": str(tmp_path / "epoch_1")})
     assert (tmp_path / "epoch_1").is_dir()
+
+
+def test_another_programs_checkpoint_is_kept_and_our_unfinished_one_is_not(tmp_path):
+    for step, file in ((3, "theirs.pt"), (4, "unfinished")):
+        (tmp_path / f"checkpoints/step_{step}").mkdir(parents=True)
+        (tmp_path / f"checkpoints/step_{step}" / file).touch()
+    train(tmp_path)
+    assert list(tmp_path.rglob("step_*/*")) == [tmp_path / "earlier/1/checkpoints/step_3/theirs.pt"]
+
+
+def _without_locks():
+    fcntl.flock = MagicMock(side_effect=OSError(errno.ENOSYS, "Function not implemented"))
+
+
+def test_a_file_system_without_locks_costs_a_warning(tmp_path):
+    run = run_with(tmp_path, _without_locks)
+    assert (run.exit, "has no file locks" in run.stderr) == (None, True)
 
 
 def _hang_at_step_2():
@@ -219,6 +238,16 @@ def test_a_folder_without_room_or_that_the_ranks_do_not_share_is_refused_at_the_
     assert ("has 2.0 KiB free" in run.exit, run.steps) == (True, [])
     line = attempt(tmp_path, ranks=2, output_dir=f"{tmp_path}/node_${{oc.env:RANK}}").exit
     assert "choose an output_dir that all nodes share" in line
+
+
+def _room_for_the_state_or_the_weights():
+    shutil.disk_usage = lambda _: SimpleNamespace(total=1 << 30, free=300_000)
+
+
+def test_a_clock_save_leaves_room_for_the_weights(tmp_path):
+    changes = {"save_every_n_minutes": 1e-9, "batch_size": 2}
+    run = run_with(tmp_path, _room_for_the_state_or_the_weights, **changes)
+    assert (run.exit, "a checkpoint and the trained weights need" in run.stderr) == (None, True)
 
 
 def _limit_files(size=150_000):

@@ -16,6 +16,7 @@ from torchtune._recipe_registry import get_all_recipes
 from torchtune_gradnorm import SettingError
 from torchtune_gradnorm.cli.tune import RECIPES
 from torchtune_gradnorm.monitor.options import OPTION_KEYS
+from torchtune_gradnorm.training.checkpoint.fingerprint import Fingerprint
 from torchtune_gradnorm.training.config.file import read_config
 from torchtune_gradnorm.training.config.settings import KNOWN_KEYS, Settings
 from torchtune_gradnorm.training.config.spelling import unused_keys
@@ -111,6 +112,9 @@ def test_every_stock_config_passes_and_every_key_that_stock_reads_is_known():
         cfg = OmegaConf.load(STOCK / "configs" / config.file_path)
         parsed = Settings.from_config(cfg)
         parsed.refuse_unfit("cuda", 8)
+        if "vision" not in cfg.model._component_:  # Those import torchvision.
+            (fingerprint := Fingerprint({})).add_section("model", cfg.model)
+            assert fingerprint.parts["model"]["_component_"] in cfg.model._component_
         unused.update(unused_keys(cfg, KNOWN_KEYS, ""))
         for key in fields(Settings)[2:]:
             if cfg.get(key.name) is not None:

@@ -104,7 +104,6 @@ def run_all(run, folder, cases):
         budget = 0 if name == "no budget" else FREE_REPLAYS
         with (
             patch("torchtune_gradnorm.monitor.origin.FREE_REPLAYS", budget),
-            patch("torchtune_gradnorm.training.replay.FREE_REPLAYS", budget),
         ):
             results[name] = run(folder / name, **case)
     return results

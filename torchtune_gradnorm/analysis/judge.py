@@ -252,7 +252,7 @@ class Judge:
                 name="stalled",
                 step=zeros[0],
                 evidence="The gradient is exactly zero.",
-                cause="The loss does not depend on the trained weights, or activations are saturated.",
+                cause="The loss ignores the trained weights, or the activations are saturated.",
             )
         if self._seen.steps < _STALL_AFTER or not loss.is_usable:
             return None

@@ -93,7 +93,7 @@ class _GradCallback(TrainerCallback):
         self._origins = OriginFinder(
             trainer.model_wrapped, monitor.ranks, args.device, cannot_replay(trainer)
         )
-        self._origins.load_state_dict(saved.get("origins", {}))
+        self._origins.budget.load_state_dict(saved.get("origins", {}))
         self._during_training.callback(self._origins.close)
 
         backward = trainer.accelerator.backward
@@ -153,7 +153,7 @@ class _GradCallback(TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._origins.clear()
-        origins = {"origins": self._origins.state_dict()}
+        origins = {"origins": self._origins.budget.state_dict()}
         state.stateful_callbacks[_STATE_KEY] = self.monitor.state_dict() | origins
         result = self.monitor.result
         if args.logging_strategy == "steps":

@@ -44,10 +44,12 @@ class Options:
     on_grad_spike: str = "warn"
     grad_spike_ratio: float = 5.0
     on_divergence: str = "warn"
+    log_sample_losses: bool = True
+    store_sample_text: bool = False
 
     def __post_init__(self) -> None:
         self.clip_grad_norm = parsing.limit("clip_grad_norm", self.clip_grad_norm)
-        for key in ("log_grad_norm", *_STATS_KEYS):
+        for key in ("log_grad_norm", "log_sample_losses", "store_sample_text", *_STATS_KEYS):
             setattr(self, key, parsing.flag(key, getattr(self, key)))
         self.grad_spike_ratio = parsing.ratio("grad_spike_ratio", self.grad_spike_ratio)
         self._parse_interval("log_every_n_steps", default=1)

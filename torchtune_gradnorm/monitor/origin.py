@@ -23,6 +23,24 @@ FREE_REPLAYS = 20
 STEPS_PER_FURTHER_REPLAY = 100
 
 
+class ReplayBudget:
+    """A replay costs one to three steps, so a run may make only so many."""
+
+    def __init__(self) -> None:
+        self._spent = 0
+
+    def take(self, step: int) -> bool:
+        is_allowed = self._spent < FREE_REPLAYS + step // STEPS_PER_FURTHER_REPLAY
+        self._spent += is_allowed
+        return is_allowed
+
+    def state_dict(self) -> dict[str, int]:
+        return {"replays": self._spent}
+
+    def load_state_dict(self, state: Mapping[str, int]) -> None:
+        self._spent = state.get("replays", 0)
+
+
 class _Evidence(NamedTuple):
     """One rank's. The first two are from the step itself, and the others from its replay."""
 
@@ -50,7 +68,7 @@ class OriginFinder:
     ) -> None:
         self._model, self._ranks, self._device = model, ranks, device
         self._cannot_replay = cannot_replay
-        self._replays = 0
+        self.budget = ReplayBudget()
         self._tracer: Tracer | None = None
         self.clear()
         self._hooks = GradientHooks(model, self._add_gradient, lambda: bool(self._losses))
@@ -82,21 +100,14 @@ class OriginFinder:
         if incident.kind != "nonfinite":
             return incident
         own = _Evidence(_any_nonfinite(self._losses), _any_nonfinite(self._gradient_sums))
-        is_used_up = self._replays >= FREE_REPLAYS + incident.step // STEPS_PER_FURTHER_REPLAY
-        not_replayed = self._cannot_replay or ("budget" if is_used_up else None)
+        not_replayed = self._cannot_replay or (
+            None if self.budget.take(incident.step) else "budget"
+        )
         if not not_replayed:
-            self._replays += 1
             squares, finding = self._replay()
             own = own._replace(squares=squares, finding=finding)
         origin = _origin(self._ranks.all_gather_object(own)) | {"not_replayed": not_replayed}
         return dataclasses.replace(incident, origin=origin)
-
-    def state_dict(self) -> dict[str, int]:
-        return {"replays": self._replays}
-
-    def load_state_dict(self, state: Mapping[str, int]) -> None:
-        self._replays = state.get("replays", 0)
-        self.clear()
 
     def _add_gradient(self, _key: int, gradient: Tensor) -> None:
         self._gradient_sums.append(local_shard(gradient).detach().sum(dtype=torch.float32))

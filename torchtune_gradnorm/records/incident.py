@@ -33,7 +33,7 @@ class Incident:
         """One line, safe to print in a terminal."""
         if self.detail:
             return printable(f"Step {self.step}: {self.detail}.")
-        sentences = [f"Step {self.step}: {self._what()}", _ACTIONS[self.action]]
+        sentences = [f"Step {self.step}: {self._what()}", _ACTIONS.get(self.action, self.action)]
         sentences += filter(
             None, [self._where(), describe_origin(self.origin), self._which_sample()]
         )
@@ -62,7 +62,8 @@ class Incident:
     def _which_sample(self) -> str | None:
         if self.culprit:
             pack = f" (in pack {self.culprit['pack']})" if "pack" in self.culprit else ""
-            return f'Sample {self.culprit["index"]}{pack} is at fault: "{self.culprit["text"]}"'
+            text = f': "{self.culprit["text"]}"' if "text" in self.culprit else ""
+            return f"Sample {self.culprit['index']}{pack} is at fault{text}"
         if self.replay == "no_culprit":
             return "Replayed, no single sample accounts for it"
         if self.replay == "unstable":

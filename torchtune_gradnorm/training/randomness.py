@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from torchtune_gradnorm.monitor.reduce.devices import CPU
+from torchtune_gradnorm.monitor.snapshots import RandomState
 
 
 def seed_all(*entropy: int) -> None:
@@ -18,12 +19,9 @@ def seed_all(*entropy: int) -> None:
 
 @contextlib.contextmanager
 def random_state_kept(device: torch.device) -> Iterator[None]:
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    devices = [] if device.type == "cpu" else [device]
-    with torch.random.fork_rng(devices, device_type=device.type):
-        yield
-    random.setstate(python_state)
-    np.random.set_state(numpy_state)
+    before = RandomState(device)
+    yield
+    before.restore()
 
 
 @contextlib.contextmanager

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch import nn
 
 from torchtune_gradnorm.monitor import clip_grad_norm_
 from torchtune_gradnorm.monitor.guards import LARGEST_USABLE_NORM
+from torchtune_gradnorm.monitor.origin import ReplayBudget
 from torchtune_gradnorm.monitor.reduce.means import Mean, add_into, global_means
 from torchtune_gradnorm.records.incident import Incident
 from torchtune_gradnorm.training.data.batch import Batch
@@ -21,8 +22,6 @@ from torchtune_gradnorm.training.data.prefetch import Sample
 from torchtune_gradnorm.training.randomness import random_state_kept
 from torchtune_gradnorm.training.run import Run
 
-FREE_REPLAYS = 20
-STEPS_PER_FURTHER_REPLAY = 100
 TEXT_LENGTH = 200
 _UNUSUAL_LOSS = 3  # Times the mean loss of other samples.
 
@@ -34,15 +33,14 @@ class Replayer:
         self, run: Run, model: nn.Module, data: Data, summed_loss: Callable[[Batch], Any]
     ) -> None:
         self._run, self._model, self._data, self._summed_loss = run, model, data, summed_loss
-        self._replays = 0
+        self.budget = ReplayBudget()
 
     def explain(self, incident: Incident, indices: Sequence[int], weight: int) -> Incident:
         """On all ranks: `incident` with its `replay` and `culprit`. It zeroes the gradients."""
         if self._run.journal.verdict and self._run.journal.verdict.is_trouble:
             return dataclasses.replace(incident, replay="unstable")
-        if self._replays >= FREE_REPLAYS + incident.step // STEPS_PER_FURTHER_REPLAY:
+        if not self.budget.take(incident.step):
             return dataclasses.replace(incident, replay="over_budget")
-        self._replays += 1
         self._model.zero_grad(set_to_none=True)
         with random_state_kept(self._run.world.device):
             samples = self._data.samples(self._data.train, indices)
@@ -59,15 +57,10 @@ class Replayer:
             bar = weight * (incident.norm or LARGEST_USABLE_NORM) / 2
             is_carried = self._norm([suspect]) >= bar > self._norm(others)
             if is_carried and (incident.kind == "nonfinite" or self._is_unusual(suspect, others)):
-                culprit = found | {"text": self._text(suspect)}
+                shows_text = self._run.settings.options.store_sample_text
+                culprit = found | ({"text": self._text(suspect)} if shows_text else {})
                 return dataclasses.replace(incident, replay="culprit", culprit=culprit)
             return dataclasses.replace(incident, replay="no_culprit")
-
-    def state_dict(self) -> dict[str, int]:
-        return {"replays": self._replays}
-
-    def load_state_dict(self, state: Mapping[str, int]) -> None:
-        self._replays = state["replays"]
 
     def _is_unusual(self, suspect: Sample, others: Sequence[Sample]) -> bool:
         """Any sample can meet a steep spot in the weights. A bad one is also hard to predict."""

@@ -25,6 +25,7 @@ from torchtune_gradnorm.monitor.names import parameter_names
 from torchtune_gradnorm.parsing import refusal
 from torchtune_gradnorm.records.verdict import Verdict
 from torchtune_gradnorm.training.checkpoint import resume
+from torchtune_gradnorm.training.checkpoint.files import bytes_of
 from torchtune_gradnorm.training.checkpoint.fingerprint import (
     EXECUTION_KEYS,
     TUNABLE_KEYS,
@@ -178,12 +179,12 @@ class Run:
                 resumed.load(fresh, parameters, trainer.steps_per_epoch, self.world)
             )
 
+        adapters_only = settings.save_adapter_weights_only
+        export_size = bytes_of(fresh["model"].values() if adapters_only else model.parameters())
+
         def clear_the_way() -> None:
-            trained = sum(w.numel() * w.element_size() for w in fresh["model"].values())
-            whole = sum(p.numel() * p.element_size() for p in model.parameters())
-            needed = trained if settings.save_adapter_weights_only else whole
-            if not settings.overwrite_output_dir:
-                self.folder.refuse_if_full(needed * (settings.epochs > self.progress.epoch))
+            if not settings.overwrite_output_dir and settings.epochs > self.progress.epoch:
+                self.folder.refuse_if_full(export_size)
             self._clear_the_way(resumed)
 
         self.world.on_rank_zero(clear_the_way)
@@ -193,7 +194,8 @@ class Run:
             "steps_per_epoch": trainer.steps_per_epoch,
             "fingerprint": self.fingerprint.parts,
         }
-        self.saver.begin(trainer, facts, resumed if isinstance(resumed, StepCheckpoint) else None)
+        step_checkpoint = resumed if isinstance(resumed, StepCheckpoint) else None
+        self.saver.begin(trainer, facts, step_checkpoint, export_size)
         self.resumed, self._has_begun = None, True  # An epoch's checkpoint holds whole tensors.
 
     def epochs(self, steps_per_epoch: int) -> Iterator[int]:

@@ -136,8 +136,8 @@ class Trainer:
             "model": self._weights,
             "optimizer": self.optimizers.state_dict(),
             "monitor": self.monitor.state_dict(),
-            "replayer": self._replayer.state_dict(),
-            "origins": self._origins.state_dict(),
+            "replayer": self._replayer.budget.state_dict(),
+            "origins": self._origins.budget.state_dict(),
             "progress": self._run.progress.state_dict(),
         }
 
@@ -148,8 +148,8 @@ class Trainer:
             if weight is not self._weights[name]:
                 self._weights[name].copy_(weight)
         self.monitor.load_state_dict(state["monitor"])
-        self._replayer.load_state_dict(state["replayer"])
-        self._origins.load_state_dict(state.get("origins", {}))
+        self._replayer.budget.load_state_dict(state["replayer"])
+        self._origins.budget.load_state_dict(state.get("origins", {}))
         self._run.progress.load_state_dict(state["progress"])
         self.optimizers.load_state_dict(state["optimizer"], self.steps_done)
         self._tokens_since_log, self._seconds_since_log = 0, 0.0

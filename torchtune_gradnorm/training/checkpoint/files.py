@@ -1,11 +1,13 @@
 """Writing files so that they survive a power cut, and naming the cause when that fails."""
 
 import contextlib
+import math
 import os
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from torch import Tensor
 from torch.distributed.checkpoint import CheckpointException
 
 from torchtune_gradnorm.errors import CheckpointError, GradnormError, one_line
@@ -34,6 +36,16 @@ def size_of(folders: Iterable[Path]) -> int:
     return sum(
         file.stat().st_size for folder in folders for file in folder.rglob("*") if file.is_file()
     )
+
+
+def bytes_of(tensors: Iterable[Tensor]) -> int:
+    """Of the whole tensors, if they are sharded."""
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+
+
+def free_space(path: Path) -> float:
+    usage = shutil.disk_usage(path)
+    return usage.free if usage.total else math.inf  # Object-store mounts report no size.
 
 
 def readable_size(size: float) -> str:

@@ -51,7 +51,9 @@ class Fingerprint:
                 for name, value in given.items()
                 if name not in may_change and value != defaults.get(name, object())
             }
-            self.add(key, chosen | {"_component_": component.__name__})
+            # The QLoRA builders are partial functions, which have no name of their own.
+            name = getattr(component, "__name__", given["_component_"].rpartition(".")[2])
+            self.add(key, chosen | {"_component_": name})
 
     def add_weights(self, key: str, weights: Mapping[str, Tensor]) -> None:
         checksum = 0

@@ -4,6 +4,7 @@ An epoch's weights are written whole into `.saving/`, and a file in there marks 
 then move into place, and the next start finishes a move that was cut short.
 """
 
+import errno
 import logging
 import re
 import secrets
@@ -16,6 +17,7 @@ import filelock
 
 from torchtune_gradnorm.errors import SettingError
 from torchtune_gradnorm.training.checkpoint.files import (
+    free_space,
     readable_size,
     size_of,
     sync,
@@ -37,7 +39,8 @@ class OutputFolder:
         self.staging = self.path / ".saving"
         self._is_complete = self.staging / ".complete"
         self._pending: Future[None] | None = None
-        self._lock = filelock.FileLock(self.path / ".lock")
+        # A soft lock would outlive a killed run on another node, and hold its requeued job up.
+        self._lock = filelock.FileLock(self.path / ".lock", fallback_to_soft=False)
         token = world.on_rank_zero(self._take)
         world.on_all_ranks(lambda: self._try_a_write(token))
         world.on_rank_zero(lambda: shutil.rmtree(self.staging))
@@ -52,10 +55,9 @@ class OutputFolder:
         return [path for match, path in numbered if match and int(match[1]) >= first]
 
     def refuse_if_full(self, needed: int) -> None:
-        usage = shutil.disk_usage(self.path)
-        if usage.total and usage.free < needed:  # Object-store mounts report no size.
+        if (free := free_space(self.path)) < needed:
             raise SettingError(
-                f"{self.path} has {readable_size(usage.free)} free, and this run's saves need at "
+                f"{self.path} has {readable_size(free)} free, and this run's saves need at "
                 f"least {readable_size(needed)}: make room there, or choose another output_dir."
             )
 
@@ -127,7 +129,9 @@ class OutputFolder:
                 raise SettingError(
                     f"Another run is using {self.path}: wait for it, or choose another output_dir."
                 ) from None
-            except NotImplementedError:
+            except OSError as error:
+                if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                    raise
                 logger.warning(
                     f"warning: {self.path} has no file locks: start no second run there."
                 )

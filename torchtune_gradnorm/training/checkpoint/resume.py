@@ -68,7 +68,7 @@ def clear_the_way(
     after = resumed.step if isinstance(resumed, StepCheckpoint) else -1
     later = []
     for checkpoint in StepCheckpoint.all_in(folder.path):
-        if not checkpoint.is_complete:
+        if checkpoint.is_abandoned:
             checkpoint.remove()
         elif checkpoint.step > after:
             later.append(checkpoint.path)

@@ -8,6 +8,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Protocol
 
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
 from torchtune_gradnorm.errors import (
     CheckpointError,
     DivergenceError,
@@ -18,11 +21,12 @@ from torchtune_gradnorm.errors import (
 from torchtune_gradnorm.monitor import StepResult
 from torchtune_gradnorm.monitor.reduce.shards import local_shard
 from torchtune_gradnorm.monitor.reduce.sums import SQUARES, local_sums
+from torchtune_gradnorm.training.checkpoint.files import bytes_of, free_space, readable_size
 from torchtune_gradnorm.training.checkpoint.shards import Shards
 from torchtune_gradnorm.training.checkpoint.step_state import StepCheckpoint, newest_sound
 from torchtune_gradnorm.training.config.settings import Settings
 from torchtune_gradnorm.training.signals import SIGNALS, StopSignals, resume_command
-from torchtune_gradnorm.training.world import World
+from torchtune_gradnorm.training.world import World, gathered
 
 logger = logging.getLogger(__name__)
 
@@ -61,9 +65,14 @@ class Saver:
         self._next_clock_save = float("inf")
 
     def begin(
-        self, trainer: Stateful, facts: Mapping[str, Any], resumed: StepCheckpoint | None
+        self,
+        trainer: Stateful,
+        facts: Mapping[str, Any],
+        resumed: StepCheckpoint | None,
+        export_size: int,
     ) -> None:
-        """`facts` go into each manifest."""
+        """`facts` go into each manifest. `export_size` is that of an epoch's weights, in bytes."""
+        self._export_size = export_size
         self._trainer, self._facts, self._unproven = trainer, facts, resumed
         self._saved_step = trainer.steps_done
         self._wind_clock(0.0)
@@ -92,7 +101,22 @@ class Saver:
     def requests(self) -> list[int]:
         """What this rank asks for. `serve` takes the sums over the ranks."""
         clock_is_due = self._world.is_rank_zero and time.monotonic() >= self._next_clock_save
-        return [int(clock_is_due), *(int(self._signals.received == s) for s in SIGNALS)]
+        signalled = (int(self._signals.received == s) for s in SIGNALS)
+        return [int(clock_is_due and self._leaves_room()), *signalled]
+
+    def _leaves_room(self) -> bool:
+        """A save that nobody asked for must not take the room that the trained weights need."""
+        state = self._trainer.state_dict()
+        tensors = tree_leaves([state["model"], state["optimizer"]["state"]])
+        needed = bytes_of(t for t in tensors if isinstance(t, Tensor)) + self._export_size
+        if (free := free_space(self._folder)) < needed:
+            logger.warning(
+                f"warning: {self._folder} has {readable_size(free)} free, and a checkpoint and the "
+                f"trained weights need {readable_size(needed)}. Training goes on without this "
+                "checkpoint."
+            )
+            self._wind_clock(0.0)
+        return free >= needed
 
     def serve(self, requests: Sequence[int]) -> None:
         """Raises `Interrupted`, once the state is safe, if any rank has had a signal."""
@@ -113,9 +137,8 @@ class Saver:
     def after_step(self, result: StepResult, *, is_calm: bool) -> None:
         """`is_calm` is false while the loss is high."""
         heeds_loss = self._settings.options.on_divergence in ("stop", "rollback")
-        if (result.incident and result.incident.kind == "nonfinite") or (
-            heeds_loss and not is_calm
-        ):
+        is_nonfinite = result.incident and result.incident.kind == "nonfinite"
+        if is_nonfinite or (heeds_loss and not is_calm):
             self._in_trouble = True
             self._doubt_unproven()
         elif not result.skipped:
@@ -169,6 +192,7 @@ class Saver:
 
         def write_and_commit() -> None:
             try:
+                gathered(self.ranks, checkpoint.begin)
                 shards.write(checkpoint.path, self.ranks)
                 written.set_result(True)
                 if self._world.is_rank_zero:
@@ -225,14 +249,11 @@ class Saver:
             self._on_rank_zero_later(lambda: unproven.set_doubtful(True))
 
     def _wind_clock(self, last_duration: float) -> None:
-        if (
-            minutes := self._settings.save_every_n_minutes
-        ) and not self._settings.save_every_n_steps:
-            # A rollback loses all steps since the last save, so it saves as often as 2% allows.
-            interval = max(
-                60 * min(minutes, 1 if self._rolls_back else minutes),
-                _LEAST_TIME_BETWEEN_CLOCK_SAVES * last_duration,
-            )
+        minutes = self._settings.save_every_n_minutes
+        if minutes and not self._settings.save_every_n_steps:
+            if self._rolls_back:  # A rollback loses all steps since the last save.
+                minutes = min(minutes, 1)
+            interval = max(60 * minutes, _LEAST_TIME_BETWEEN_CLOCK_SAVES * last_duration)
             self._next_clock_save = time.monotonic() + interval
 
     def _on_rank_zero_later(self, work: Callable[[], None]) -> None:

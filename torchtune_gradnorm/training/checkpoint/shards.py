@@ -56,10 +56,8 @@ class Shards:
         """Call it on all ranks. The files are not yet synced to disk."""
 
         def write_rest() -> None:
-            with writing(folder):
-                folder.mkdir(parents=True, exist_ok=True)
-                with _rest_file(folder, ranks.rank).open("wb") as file:
-                    torch.save(self._rest, file)
+            with writing(folder), _rest_file(folder, ranks.rank).open("wb") as file:
+                torch.save(self._rest, file)
 
         gathered(ranks, write_rest)
         with writing(folder):

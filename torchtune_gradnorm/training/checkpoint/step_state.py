@@ -23,7 +23,7 @@ from torchtune_gradnorm.training.world import World, gathered
 
 FORMAT = 2
 FOLDER = "checkpoints"
-MANIFEST, _DOUBT = "manifest.json", "doubtful"
+MANIFEST, _DOUBT, _UNFINISHED = "manifest.json", "doubtful", "unfinished"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +48,17 @@ class StepCheckpoint:
     @property
     def is_complete(self) -> bool:
         return (self.path / MANIFEST).is_file()
+
+    @property
+    def is_abandoned(self) -> bool:
+        """Whether we began to write or remove it. Other programs use such names too."""
+        return (self.path / _UNFINISHED).is_file() and not self.is_complete
+
+    def begin(self) -> None:
+        """Each rank calls it before it writes."""
+        with writing(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            (self.path / _UNFINISHED).touch()
 
     @property
     def is_doubtful(self) -> bool:
@@ -85,6 +96,7 @@ class StepCheckpoint:
                 whole = {"format": FORMAT, **manifest, "files": files}
                 write_atomically(self.path / MANIFEST, json.dumps(whole, indent=1))
                 sync(self.path.parent)
+                (self.path / _UNFINISHED).unlink()
 
         files = {
             name: facts for own in gathered(ranks, sync_own_files) for name, facts in own.items()
@@ -129,7 +141,8 @@ class StepCheckpoint:
         return manifest["state"] | {"model": model, "optimizer": optimizer}
 
     def remove(self) -> None:
-        (self.path / MANIFEST).unlink(missing_ok=True)  # From here on it does not count.
+        with contextlib.suppress(FileNotFoundError):  # From here on it does not count.
+            (self.path / MANIFEST).replace(self.path / _UNFINISHED)
         shutil.rmtree(self.path, ignore_errors=True)
 
 
