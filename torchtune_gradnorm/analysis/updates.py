@@ -8,6 +8,7 @@ from statistics import median
 from typing import Any
 
 _OUTSIZED, _LARGE = 0.1, 0.003  # Of a weight's norm, in one step.
+_EARLY_STEPS = 128
 _LEAST_TENSORS = 8  # A toy model may well cross its own norm in a few steps.
 # These start at or near zero, so that their first updates are rightly as large as they are.
 _ADAPTER = re.compile("lora|adapter|prompt")
@@ -48,6 +49,7 @@ class UpdateEvidence:
     first_norm: float = 0.0
     growth: float = 1.0
     largest_ratio: float | None = None
+    largest_at: int | None = None
     lost_fraction: float | None = None
     outsized_since: int | None = None
 
@@ -57,9 +59,12 @@ class UpdateEvidence:
         if self.first_norm and summary["weight_norm"]:
             self.growth = max(self.growth, summary["weight_norm"] / self.first_norm)
         if (ratio := summary["update_ratio"]) is not None:
-            self.largest_ratio = max(ratio, self.largest_ratio or 0.0)
-            if ratio >= _OUTSIZED and summary["is_comparable"]:
-                self.outsized_since = self.outsized_since or step
+            if ratio >= (self.largest_ratio or 0.0):
+                self.largest_ratio, self.largest_at = ratio, step
+            # A long warm-up keeps each step smaller, and ends in the same place.
+            has_swollen = step <= _EARLY_STEPS and self.growth >= 3
+            if (ratio >= _OUTSIZED or has_swollen) and summary["is_comparable"]:
+                self.outsized_since = self.outsized_since or self.largest_at
 
     @property
     def are_outsized(self) -> bool:
@@ -80,7 +85,7 @@ class UpdateEvidence:
         far off the rate is, and a usual one is the better guess."""
         if not self.lr:
             return None
-        is_far_off = self.are_outsized and (self.largest_ratio or 0.0) > 0.3
+        is_far_off = self.are_outsized and (self.largest_ratio or 0.0) > 0.2
         return float(f"{min(self.lr / 10, 1e-3) if is_far_off else self.lr / 10:.1g}")
 
     def why_too_small(self, rate_key: str) -> tuple[str | None, str | None]:

@@ -17,10 +17,11 @@ def verdict_on(run: History) -> Verdict:
     if run.state != "failed" or was_stopped_for_it:
         return verdict
     if not verdict.is_trouble:
-        return Verdict(name="failed", step=run.last_step, cause=run.end_reason)
-    return dataclasses.replace(
-        verdict, name="failed", evidence=f"{verdict.evidence} Then: {run.end_reason}"
-    )
+        return Verdict(name="failed", step=run.last_step or None, cause=run.end_reason)
+    ending = f"The run ended on an error: {run.end_reason}"
+    if not verdict.cause:
+        return dataclasses.replace(verdict, name="failed", cause=ending)
+    return dataclasses.replace(verdict, name="failed", evidence=f"{verdict.evidence} {ending}")
 
 
 def _from_metrics(run: History) -> Verdict:

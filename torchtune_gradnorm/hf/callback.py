@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,11 +14,14 @@ from torchtune_gradnorm.hf.gradients import TrainerGradients
 from torchtune_gradnorm.hf.micro_batches import add_micro_batch
 from torchtune_gradnorm.hf.refusals import refuse_unfit
 from torchtune_gradnorm.hf.replay import cannot_replay, replay_of
-from torchtune_gradnorm.monitor import GradientSource, GradMonitor, StepResult
+from torchtune_gradnorm.hf.sample_ids import number_samples
+from torchtune_gradnorm.hf.samples import StepSamples
+from torchtune_gradnorm.monitor import GradientSource, GradMonitor, Mean, StepResult
 from torchtune_gradnorm.monitor.origin import OriginFinder
 from torchtune_gradnorm.records.incident import Incident
 
 _STATE_KEY = "torchtune_gradnorm"
+_SHOWN_ARGUMENTS = ("learning_rate", "weight_decay", "warmup_steps", "seed", "bf16", "fp16")
 _PER_LAYER_PREFIXES = (
     "l2_norm/",
     "abs_mean/",
@@ -50,7 +54,7 @@ def attach(trainer: Trainer, **options: Any) -> None:
             printer.on_log = functools.partial(_print_without_layers, printer.on_log)
     trainer.add_callback(callback)
     # No callback event sees the gradient before clipping, or a failure, or can add to the log.
-    for name in ("train", "training_step", "log"):
+    for name in ("train", "get_train_dataloader", "training_step", "log"):
         setattr(trainer, name, functools.partial(getattr(callback, name), getattr(trainer, name)))
 
 
@@ -67,10 +71,22 @@ class _GradCallback(TrainerCallback):
         self._trainer, self._options = trainer, options
         self._during_training = contextlib.ExitStack()
         self._loss: Tensor | None = None  # This rank's, summed over the step's micro-batches.
+        self._targets: Any = None  # The Trainer's count for the step, if it has one.
+        self._is_training = False
 
     def train(self, original: Callable[..., Any], *args: Any, **rest: Any) -> Any:
-        with self._during_training:
-            return original(*args, **rest)
+        self._is_training = True
+        try:
+            with self._during_training:
+                result = original(*args, **rest)
+        finally:
+            self._is_training = False
+        for line in self.monitor.journal.closing_lines():
+            self.monitor.journal.warn(line)
+        return result
+
+    def get_train_dataloader(self, original: Callable[[], Any]) -> Any:
+        return number_samples(original()) if self._is_training else original()
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         trainer, self._loss = self._trainer, None
@@ -87,7 +103,11 @@ class _GradCallback(TrainerCallback):
         monitor.journal.facts |= {
             "clip_grad_norm": args.max_grad_norm or None,
             "planned_steps": state.max_steps,
-        }
+            "rate_key": "learning_rate",
+            "samples_per_step": trainer.get_total_train_batch_size(args),
+            "ranks": args.world_size,
+        } | {key: getattr(args, key) for key in _SHOWN_ARGUMENTS}
+        self._samples = StepSamples(trainer, monitor)
         saved = state.stateful_callbacks.get(_STATE_KEY) or monitor.state_dict()
         monitor.load_state_dict(saved | {"steps": state.global_step})
         self._origins = OriginFinder(
@@ -114,8 +134,8 @@ class _GradCallback(TrainerCallback):
     def training_step(
         self, original: Callable[..., Any], model: Any, inputs: Any, num_items_in_batch: Any = None
     ) -> Any:
-        trainer = self._trainer
-        with self.monitor.paused(False):
+        trainer, self._targets = self._trainer, num_items_in_batch
+        with self.monitor.paused(False), self._samples.watching(model, inputs):
             if self.monitor.wants_micro_batches:
                 add_micro_batch(
                     self.monitor, trainer, inputs, counts_tokens=num_items_in_batch is not None
@@ -134,13 +154,16 @@ class _GradCallback(TrainerCallback):
         return original(loss, **rest)
 
     def _explain(self, incident: Incident) -> Incident:
-        incident = self._origins.explain(incident)
+        incident = self._origins.explain(self._samples.explain(incident))
         self._loss = None  # A replay's losses are no part of the next step.
         return incident
 
     def _before_step(self) -> bool:
         loss, self._loss = self._loss, None
         means = {"loss": loss, "lr": self._trainer.optimizer.param_groups[0]["lr"]}
+        if loss is not None and isinstance(self._targets, Tensor):  # With none, the loss is 0 / 0.
+            has_targets = self._targets.to(loss.device).sum() > 0
+            means["loss"] = Mean(loss.where(has_targets, 0), has_targets.float())
         return self.monitor.before_step({k: v for k, v in means.items() if v is not None})
 
     def _after_step(self) -> StepResult:
@@ -153,6 +176,7 @@ class _GradCallback(TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._origins.clear()
+        self._samples.end_step()
         origins = {"origins": self._origins.budget.state_dict()}
         state.stateful_callbacks[_STATE_KEY] = self.monitor.state_dict() | origins
         result = self.monitor.result
@@ -169,6 +193,8 @@ class _GradCallback(TrainerCallback):
                 logs.update(
                     {k: v for k, v in self.monitor.metrics.items() if k not in ("loss", "lr")}
                 )
+                if not math.isfinite(self.monitor.metrics.get("loss", math.nan)):
+                    logs["loss"] = math.nan  # The Trainer puts an earlier mean, or 0, in its place.
                 self.monitor.log_latest()
             elif "eval_loss" in logs:
                 self.monitor.journal.record_metrics({"eval_loss": logs["eval_loss"]})

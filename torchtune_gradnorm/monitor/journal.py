@@ -1,15 +1,19 @@
 """Where a run's results go: the console and the records."""
 
+import contextlib
 import dataclasses
 import logging
 import os
+import shlex
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from torchtune_gradnorm.errors import GradnormError, Interrupted, one_line
+from torchtune_gradnorm.analysis.samples import Ranking
+from torchtune_gradnorm.errors import GradnormError, Interrupted, RecordsError, one_line
 from torchtune_gradnorm.monitor.reduce.ranks import Ranks
 from torchtune_gradnorm.monitor.result import StepResult
+from torchtune_gradnorm.records.samples import SampleStore
 from torchtune_gradnorm.records.verdict import Verdict
 from torchtune_gradnorm.records.writer import RecordWriter, new_run_id
 
@@ -85,6 +89,19 @@ class Journal:
             if self.verdict:
                 self._write("verdict", dataclasses.asdict(self.verdict))
             self._write("end", {"state": state, "reason": reason})
+
+    def closing_lines(self) -> list[str]:
+        """For a run that has finished: its verdict, and whether some rows stand far out."""
+        lines = [f"Verdict: {self.verdict.describe()}"] if self.verdict else []
+        if not (self._output_dir and self.run_id) or (self.verdict and self.verdict.is_trouble):
+            return lines
+        store = SampleStore.of_run(self._output_dir, self.run_id)
+        with contextlib.suppress(OSError, RecordsError):  # `gradnorm samples` names the cause.
+            if count := Ranking(store.read()).far_out:
+                rows = "1 row stands" if count == 1 else f"{count:,} rows stand"
+                command = f"gradnorm samples {shlex.quote(str(self._output_dir))}"
+                lines.append(f"{rows} far out in loss. To see which: {command}")
+        return lines
 
     def end_by(self, error: BaseException | None) -> None:
         """End the run in the state that the `error` which left its loop stands for."""

@@ -5,6 +5,7 @@ from typing import Any
 
 from torchtune_gradnorm.records.origin import describe_origin
 
+_MOST_SAMPLES = 8
 _ACTIONS = {
     "warn": "The step was applied",
     "clip": "It was clipped to the baseline",
@@ -70,7 +71,10 @@ class Incident:
             return "No sample is blamed, as the whole run is in trouble"
         if self.replay == "over_budget":
             return "Not replayed, because the run's replays are used up for now"
-        return None
+        indices = [index for rank in self.samples for batch in rank for index in batch]
+        more = f" and {len(indices) - _MOST_SAMPLES} more" if indices[_MOST_SAMPLES:] else ""
+        listed = ", ".join(map(str, indices[:_MOST_SAMPLES]))
+        return f"Its samples were {listed}{more}" if indices else None
 
 
 def printable(text: str) -> str:

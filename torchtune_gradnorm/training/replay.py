@@ -1,7 +1,6 @@
 """Finding the sample behind a skipped step, by running parts of that step again."""
 
 import dataclasses
-import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -17,8 +16,9 @@ from torchtune_gradnorm.monitor.origin import ReplayBudget
 from torchtune_gradnorm.monitor.reduce.means import Mean, add_into, global_means
 from torchtune_gradnorm.records.incident import Incident
 from torchtune_gradnorm.training.data.batch import Batch
-from torchtune_gradnorm.training.data.loader import Data, is_pack
+from torchtune_gradnorm.training.data.loader import Data
 from torchtune_gradnorm.training.data.prefetch import Sample
+from torchtune_gradnorm.training.data.rows import is_pack
 from torchtune_gradnorm.training.randomness import random_state_kept
 from torchtune_gradnorm.training.run import Run
 
@@ -50,7 +50,8 @@ class Replayer:
             if is_pack(suspect):
                 sequences = self._unpack(suspect)
                 part = self._largest_gradient(sequences)
-                found = {"index": self._index_in_source(indices[at], part), "pack": indices[at]}
+                rows = self._data.packed_rows.of_pack(indices[at], suspect)
+                found = {"index": rows[part], "pack": indices[at]}
                 suspect, others = sequences[part], others + sequences[:part] + sequences[part + 1 :]
 
             # To be at fault a sample must carry the incident, and the step be sound without it.
@@ -112,16 +113,6 @@ class Replayer:
             | {"seq_lens": torch.tensor([length])}
             for start, stop in itertools.pairwise([*starts, length])
         ]
-
-    @functools.cached_property
-    def _sequences_before_pack(self) -> list[int]:
-        packs = self._data.train
-        starts = (int((packs[i]["input_pos"] == 0).sum()) for i in range(len(packs)))
-        return [0, *itertools.accumulate(starts)]
-
-    def _index_in_source(self, pack: int, part: int) -> int:
-        continues_earlier_pack = bool(self._data.train[pack]["input_pos"][0])
-        return self._sequences_before_pack[pack] + part - continues_earlier_pack
 
     def _text(self, sample: Sample) -> str:
         tokens: Any = sample.get("tokens", sample.get("chosen_input_ids"))

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import logging
+import shlex
 from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
@@ -295,10 +296,12 @@ class Run:
             self._metric_logger.close(error)
         self.folder.close()
         if not error:
-            if verdict := self.journal.verdict:
-                self.say(f"Verdict: {verdict.describe()}")
+            for line in self.journal.closing_lines():
+                self.say(line)
+            verdict = self.journal.verdict
             ending = "Finished, but not healthy" if verdict and verdict.is_trouble else "Done"
-            self.say(f"{ending}. To see the gradients: gradnorm report {self.cfg.output_dir}")
+            command = shlex.join(["gradnorm", "report", str(self.cfg.output_dir)])
+            self.say(f"{ending}. To see the gradients: {command}")
         # After other errors, the other ranks may never come.
         is_on_all_ranks = isinstance(
             error, Interrupted | CheckpointError | DivergenceError | NonFiniteGradientError

@@ -11,18 +11,22 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from torchtune_gradnorm.errors import GradnormError
 from torchtune_gradnorm.monitor import GradMonitor, Mean, StepResult
 from torchtune_gradnorm.monitor.names import clean_name, parameter_names
 from torchtune_gradnorm.monitor.origin import OriginFinder
 from torchtune_gradnorm.monitor.positions import Positions, declared_positions
 from torchtune_gradnorm.monitor.reduce.means import add_into
+from torchtune_gradnorm.monitor.sample_losses import SampleLosses
 from torchtune_gradnorm.monitor.snapshots import buffers_kept
 from torchtune_gradnorm.records.incident import Incident
 from torchtune_gradnorm.training.data.batch import Batch
 from torchtune_gradnorm.training.data.loader import Data
+from torchtune_gradnorm.training.data.rows import data_files
 from torchtune_gradnorm.training.optimizers import Optimizers
 from torchtune_gradnorm.training.replay import Replayer
 from torchtune_gradnorm.training.run import Run
+from torchtune_gradnorm.training.sample_losses import collecting
 from torchtune_gradnorm.training.validation import Objective, validate
 
 
@@ -58,6 +62,11 @@ class Trainer:
         self._origins = OriginFinder(model, run.world.ranks, run.world.device, cannot_replay)
         weakref.finalize(self, self._origins.close)
         self._weights = _changing_weights(model)
+        self._sample_losses, world = None, run.world
+        if run.settings.options.log_sample_losses and world.ranks.rank % world.tp_size == 0:
+            self._sample_losses = SampleLosses(
+                run.settings.output_dir, world.dp_rank, world.dp_size, data_files(data.train)
+            )
         self._step_samples: list[list[int]] = []  # This rank's, by micro-batch.
         self._step_weight = 0
         self._tokens_since_log, self._seconds_since_log = 0, 0.0
@@ -104,18 +113,26 @@ class Trainer:
         # Counting first lets each loss carry its final scale, so no pass over the gradients is
         # needed afterwards. FSDP averages the ranks' gradients, and `dp_size` undoes that.
         means = {"loss": Mean(0.0, 0.0)}
-        for batch in micro_batches if global_weight else ():
-            passes = functools.partial(self._forward_backward, batch, world.dp_size / global_weight)
-            self._origins.add_micro_batch(passes)
-            add_into(means, passes())
+        for batch in micro_batches:
+            with collecting(self._sample_losses, batch):
+                if global_weight:
+                    scale = world.dp_size / global_weight
+                    passes = functools.partial(self._forward_backward, batch, scale)
+                    self._origins.add_micro_batch(passes)
+                    add_into(means, passes())
 
         self._step_samples = [list(batch.sample_ids) for batch in micro_batches]
         self._step_weight = global_weight
         run.progress.batches_done += 1
         validates = self._validation_is_due()
         is_last = self._ends_epoch() and run.progress.epoch + 1 == run.settings.epochs
-        result = self.monitor.apply(means, log=validates or is_last)
+        try:
+            result = self.monitor.apply(means, log=validates or is_last)
+        except GradnormError:  # A guard has ended the run, and this step's rows may be why.
+            self._store_sample_losses()
+            raise
         assert result
+        self._store_sample_losses()
         self._origins.clear()
         self.optimizers.zero_grad()
         self.optimizers.advance_schedule()
@@ -162,6 +179,10 @@ class Trainer:
         self._origins.add_loss(loss)
         loss.backward()
         return metrics
+
+    def _store_sample_losses(self) -> None:
+        if self._sample_losses:
+            self._sample_losses.store(str(self._run.journal.run_id), self.steps_done)
 
     def _ends_epoch(self) -> bool:
         return self._run.progress.batches_done == self.steps_per_epoch

@@ -9,14 +9,13 @@ import functools
 import json
 import re
 import shutil
-import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from torchtune_gradnorm.errors import CheckpointError, SettingError
 from torchtune_gradnorm.monitor.reduce.ranks import Ranks
-from torchtune_gradnorm.records.format import check_format
+from torchtune_gradnorm.records.format import check_format, size_and_checksum
 from torchtune_gradnorm.training.checkpoint import shards
 from torchtune_gradnorm.training.checkpoint.files import sync, write_atomically, writing
 from torchtune_gradnorm.training.world import World, gathered
@@ -89,7 +88,7 @@ class StepCheckpoint:
                 files = shards.own_files(self.path, ranks.rank)
                 for file in files:
                     sync(file)
-                return {file.name: _size_and_checksum(file) for file in files}
+                return {file.name: size_and_checksum(file) for file in files}
 
         def write_manifest() -> None:
             with writing(self.path):
@@ -120,7 +119,7 @@ class StepCheckpoint:
                 raise CheckpointError(
                     f"{file} has {size} bytes, not the {saved[0]} that were saved"
                 )
-            if _size_and_checksum(file) != saved:
+            if size_and_checksum(file) != saved:
                 raise CheckpointError(f"{file} has changed since it was saved")
 
     def load(self, model: Mapping[str, Any], world: World, ranks: Ranks) -> dict[str, Any]:
@@ -163,11 +162,3 @@ def newest_sound(output_dir: Path, world: World) -> tuple[StepCheckpoint | None,
         later = [c for c in found[found.index(checkpoint) :] if c.step > checkpoint.step]
         return checkpoint, problems + [f"training went wrong around {c.path}" for c in later]
     return None, problems
-
-
-def _size_and_checksum(file: Path) -> list[int]:
-    size = checksum = 0
-    with file.open("rb", buffering=0) as stream:
-        while block := stream.read(1 << 20):
-            size, checksum = size + len(block), zlib.crc32(block, checksum)
-    return [size, checksum]

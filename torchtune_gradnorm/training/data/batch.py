@@ -25,6 +25,8 @@ class Batch:
         samples: How many rows of the dataset it holds.
         weight: What the loss is a mean over: `tokens`, or for preference pairs `samples`.
         sample_ids: Each sample's index in the dataset. Empty for generated data.
+        row_ids: The same, but with each pack replaced by the rows that it was made from.
+        owners: For each target, the place of its row in `row_ids`. It stays on the host.
     """
 
     inputs: dict[str, Any]
@@ -35,6 +37,8 @@ class Batch:
     samples: int
     weight: int
     sample_ids: tuple[int, ...] = ()
+    row_ids: tuple[int, ...] = ()
+    owners: Tensor
 
     @classmethod
     def from_collated(
@@ -45,6 +49,8 @@ class Batch:
         *,
         pairs: bool,
         sample_ids: Sequence[int] = (),
+        row_ids: Sequence[int] = (),
+        is_packed: bool = False,
     ) -> "Batch":
         labels = torch.nn.functional.pad(collated.pop("labels")[:, 1:], (0, 1), value=ignore_index)
         is_target = labels.numpy() != ignore_index
@@ -52,6 +58,13 @@ class Batch:
         is_live[0, 0] = True  # A batch with no target still runs one dummy position.
         positions, live = (torch.from_numpy(np.flatnonzero(mask)) for mask in (is_target, is_live))
         samples = len(labels) // 2 if pairs else len(labels)
+        owners = positions // labels.shape[1] % samples
+        if is_packed:
+            starts = collated["input_pos"].numpy() == 0
+            starts[:, 0] = True
+            owners = torch.from_numpy(starts.cumsum()[positions.numpy() + 1] - 1)
+        elif samples != len(row_ids):  # A `collate_fn` has joined or split them.
+            row_ids = ()
         return cls(
             inputs=tree_map_only(Tensor, lambda tensor: to_device(tensor, device), collated),
             labels=to_device(labels, device),
@@ -61,4 +74,6 @@ class Batch:
             samples=samples,
             weight=samples if pairs else len(positions),
             sample_ids=tuple(sample_ids),
+            row_ids=tuple(row_ids),
+            owners=owners,
         )

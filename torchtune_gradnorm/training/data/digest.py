@@ -1,11 +1,11 @@
 """A short text that changes when a dataset does."""
 
 import zlib
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from torchtune.datasets import ConcatDataset, PackedDataset
+
+from torchtune_gradnorm.training.data.rows import parts_of
 
 _MOST_SAMPLES = 256  # Tokenizing all of them would take as long as an epoch's loading.
 _TOKEN_KEYS = ("tokens", "labels", "input_ids")
@@ -21,7 +21,7 @@ def digest(dataset: Any) -> str:
     ):
         checksums = []  # It is augmented at random, so its samples say nothing.
     checksums += (
-        part.content_digest() for part in _parts(dataset) if hasattr(part, "content_digest")
+        part.content_digest() for part in parts_of(dataset) if hasattr(part, "content_digest")
     )
     return f"{zlib.crc32(repr(checksums).encode()):08x}"
 
@@ -29,11 +29,3 @@ def digest(dataset: Any) -> str:
 def _of_sample(sample: dict[str, Any]) -> int:
     keys = sorted(key for key in sample if key.endswith(_TOKEN_KEYS))
     return zlib.crc32(b"".join(np.asarray(sample[key], dtype="<i8").tobytes() for key in keys))
-
-
-def _parts(dataset: Any) -> Iterator[Any]:
-    if isinstance(dataset, ConcatDataset):
-        for part in dataset._datasets:
-            yield from _parts(part)
-    else:
-        yield dataset.ds if isinstance(dataset, PackedDataset) else dataset

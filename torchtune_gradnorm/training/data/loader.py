@@ -15,6 +15,7 @@ from torchtune_gradnorm.training.config import components
 from torchtune_gradnorm.training.data.batch import Batch
 from torchtune_gradnorm.training.data.digest import digest
 from torchtune_gradnorm.training.data.prefetch import Prefetcher, Sample
+from torchtune_gradnorm.training.data.rows import PackedRows, is_pack
 from torchtune_gradnorm.training.progress import Progress
 from torchtune_gradnorm.training.randomness import draws_random_numbers
 from torchtune_gradnorm.training.run import Run
@@ -92,6 +93,7 @@ class Data:
             # Another thread would race with dropout for the random state, and no run would repeat.
             self._prefetcher = Prefetcher(self.train, in_background=not has_drawn())
         self._steps: list[Sequence[int]] = []
+        self.packed_rows = PackedRows(self.train)
 
     def _load(self, key: str) -> Any:
         section = self._run.cfg.get(key)
@@ -160,17 +162,22 @@ class Data:
 
     def collate(self, samples: Sequence[Sample], sample_ids: Sequence[int] = ()) -> Batch:
         """Tokenized samples, from a dataset or generated, as a micro-batch on the device."""
+        row_ids = sample_ids
         if is_pack(samples[0]):
             collated = padded_collate_packed(samples)
+            packs = map(self.packed_rows.of_pack, sample_ids, samples)
+            row_ids = [row for rows in packs for row in rows]
         elif self._pairs:
             collated = dict(zip(("tokens", "labels"), self._pad(samples), strict=True))
         else:
             collated = self._pad(samples)
         device = self._run.world.device
         return Batch.from_collated(
-            collated, self.ignore_index, device, pairs=self._pairs, sample_ids=sample_ids
+            collated,
+            self.ignore_index,
+            device,
+            pairs=self._pairs,
+            sample_ids=sample_ids,
+            row_ids=row_ids,
+            is_packed=is_pack(samples[0]),
         )
-
-
-def is_pack(sample: Sample) -> bool:
-    return "seq_lens" in sample
