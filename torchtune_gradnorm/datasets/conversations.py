@@ -1,0 +1,87 @@
+"""Conversations as a torchtune dataset."""
+
+from array import array
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torchtune.data import Message
+from torchtune.datasets._sft import SFTTransform
+
+from torchtune_gradnorm.data_files import UnreadableRow, read_rows
+from torchtune_gradnorm.datasets.other_formats import advice_for
+from torchtune_gradnorm.datasets.storage import CompressedRows
+from torchtune_gradnorm.datasets.turns import RowFormat, Turn
+from torchtune_gradnorm.errors import SettingError
+
+
+class Conversations:
+    """Tokenized when they are asked for."""
+
+    def __init__(self, conversations: Iterable[list[Turn]], tokenizer: Any) -> None:
+        self._tokenize = SFTTransform(model_transform=tokenizer)
+        self._rows = CompressedRows()
+        for turns in conversations:
+            self._rows.append(turns)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        return self._tokenize({"messages": self.messages(index)})
+
+    def messages(self, index: int) -> list[Message]:
+        return _messages(self._rows[index])
+
+    def content_digest(self) -> int:
+        """Of every row's text and mask, so that a resume notices any edit."""
+        return self._rows.checksum
+
+    def doubtful_rows(self, max_seq_len: int | None) -> tuple[np.ndarray, np.ndarray]:
+        """The rows that lack an answer, and the others that `max_seq_len` might cut.
+
+        No row is tokenized: a token stands for at least one byte of text, and an exchange adds
+        no more than the shortest conversation has in all.
+        """
+        without_answer = np.asarray(self._rows.without_answer)
+        may_be_cut = np.zeros(len(self), dtype=bool)
+        if max_seq_len:
+            shortest = _messages([("user", "a", False), ("assistant", "a", True)])
+            markup = len(self._tokenize({"messages": shortest})["tokens"])
+            exchanges = (np.asarray(self._rows.turn_counts) + 1) // 2
+            may_be_cut = np.asarray(self._rows.text_bytes) + exchanges * markup > max_seq_len
+            may_be_cut[without_answer] = False
+        return without_answer, np.flatnonzero(may_be_cut)
+
+
+class FileConversations(Conversations):
+    """The rows of `paths`, all read and checked at once."""
+
+    def __init__(self, paths: Sequence[Path], row_format: RowFormat, tokenizer: Any) -> None:
+        super().__init__((), tokenizer)
+        self._places = [(str(path.absolute()), self._read(path, row_format)) for path in paths]
+
+    def places(self) -> list[tuple[str, np.ndarray]]:
+        """Each file's absolute path, and the line on which each of its rows starts, from 1."""
+        return self._places
+
+    def _read(self, path: Path, row_format: RowFormat) -> np.ndarray:
+        lines = array("I")
+        try:
+            for line, row in read_rows(path):
+                try:
+                    self._rows.append(row_format.turns(row))
+                except ValueError as error:
+                    kind = SettingError if isinstance(row, dict) else UnreadableRow
+                    raise kind(f"{path}, line {line}: {error}") from None
+                lines.append(line)
+        except UnreadableRow as error:
+            raise SettingError((not lines and advice_for(path)) or str(error)) from None
+        if not lines:
+            raise SettingError(f"{path} has no rows: fill it, or correct dataset.data_files.")
+        return np.asarray(lines, dtype=np.int64 if lines[-1] >= 2**31 else np.int32)
+
+
+def _messages(turns: list[Turn]) -> list[Message]:
+    return [Message(role, text, masked=not trained) for role, text, trained in turns]
