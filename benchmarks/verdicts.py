@@ -19,6 +19,7 @@ import torch
 from guard import six_deviations
 
 from torchtune_gradnorm.analysis.verdict import verdict_on
+from torchtune_gradnorm.monitor.reduce.shards import local_shard
 from torchtune_gradnorm.records.history import History
 
 from common import run_recipe, silenced
@@ -27,7 +28,7 @@ STEPS, BATCH = 300, 4
 
 
 class Harmed(torch.optim.AdamW):
-    """Multiplies all weights by `factor` after step `at`, once, and adds noise of their size."""
+    """Once, after step `at`, adds noise to all weights and multiplies them by `factor`."""
 
     def __init__(self, params, at, factor=1.0, **keywords):
         super().__init__(params, **keywords)
@@ -38,7 +39,8 @@ class Harmed(torch.optim.AdamW):
         super().step()
         self.steps_left -= 1
         for weight in self.param_groups[0]["params"] if self.steps_left == 0 else ():
-            weight.add_(torch.randn_like(weight), alpha=0.2).mul_(self.factor)
+            shard = local_shard(weight)
+            shard.add_(torch.randn_like(shard), alpha=0.2).mul_(self.factor)
 
 
 def trial(seed, *overrides, corrupted=()):

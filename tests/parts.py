@@ -127,6 +127,22 @@ class Watched(torch.optim.AdamW):
             Watched.at_step(self.steps, self)
 
 
+class Wrecking(torch.optim.AdamW):
+    """Adds large noise to the weights after these steps of this process."""
+
+    def __init__(self, params, at, **keywords):
+        super().__init__(params, **keywords)
+        self.at, self.steps = list(at), 0
+
+    @torch.no_grad()
+    def step(self):
+        super().step()
+        self.steps += 1
+        for weight in self.param_groups[0]["params"] if self.steps in self.at else ():
+            local = getattr(weight, "_local_tensor", weight)
+            local.add_(torch.randn_like(local), alpha=0.3)
+
+
 class Augmented:
     """Each read changes a token, at random and by all three generators."""
 

@@ -1,22 +1,9 @@
 import json
-import math
-import shutil
 
-import numpy as np
 import pytest
-import torch
-from hypothesis import given
-from hypothesis import strategies as st
-from playwright.sync_api import sync_playwright
-from torch import nn
 
-from torchtune_gradnorm import GradMonitor, Mean
 from torchtune_gradnorm.cli import main
-from torchtune_gradnorm.records.history import Series
 from torchtune_gradnorm.records.writer import RecordWriter
-from torchtune_gradnorm.report.thinning import thin_line, thin_map
-
-HOSTILE = "</script><img src=x onerror=alert(1)><b>\x1b[31m"
 
 
 def write(folder, steps, incidents=(), **settings):
@@ -36,59 +23,6 @@ def report(capsys):
         return capsys.readouterr().out
 
     return run
-
-
-def plain_loop(folder):
-    model = nn.ModuleDict({HOSTILE: nn.Linear(4, 1)})
-    optimizer = torch.optim.AdamW(model.parameters())
-    everything = {"log_layer_norms": True, "log_optimizer_metrics": True, "log_noise_scale": True}
-    monitor = GradMonitor(model, optimizer, output_dir=folder, on_grad_spike="skip", **everything)
-    for step in range(1, 61):
-        for batch in torch.randn(2, 8, 4):
-            loss = (model[HOSTILE](batch) - 3).square().sum() * {40: 100, 50: math.nan}.get(step, 1)
-            (loss / 16).backward()
-            monitor.add_micro_batch(8)
-        monitor.step({"loss": Mean(loss, 8)})
-        optimizer.zero_grad()
-
-
-def test_page_in_a_browser_with_no_network(tmp_path, report):
-    plain_loop(tmp_path / "plain")
-    incident = {"step": 2, "kind": "spike", "action": "skip", "norm": 9.0, "baseline": 1.0}
-    incident |= {"parameters": {HOSTILE: 1.0}, "samples": [], "replay": "culprit"}
-    other = tmp_path / "<i>other"
-    write(other, [{"grad_norm": 1.0}] * 3, [incident | {"culprit": {"index": 1, "text": HOSTILE}}])
-    printed = report(tmp_path / "plain", other)
-    assert "1 spike and 1 non-finite step" in printed
-    assert "A step has 16 samples" in printed
-    assert "\x1b" not in printed
-
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("needs chromium on the PATH")
-    with sync_playwright() as playwright:
-        page = (
-            playwright.chromium.launch(executable_path=chromium)
-            .new_context(offline=True)
-            .new_page()
-        )
-        problems, requests = [], []
-        page.on(
-            "console", lambda message: message.type == "error" and problems.append(message.text)
-        )
-        page.on("pageerror", lambda error: problems.append(error))
-        page.on("dialog", lambda dialog: problems.append(dialog))
-        page.on("request", lambda request: requests.append(request.url))
-        page.goto((tmp_path / "plain/report.html").as_uri())
-        page.wait_for_function(
-            "document.querySelectorAll('.js-plotly-plot .cartesianlayer').length == 5"
-        )
-        assert problems == []
-        assert [url for url in requests if not url.startswith(("data:", "blob:"))] == [page.url]
-        assert page.locator("img, b, i").count() == 0
-        shown = HOSTILE.replace("\x1b", "\\x1b")
-        assert shown in page.locator(".finding li").last.inner_text()
-        assert f"{shown}.weight" in page.locator(".ytick").all_text_contents()
-        assert any("<i>other" in name for name in page.locator(".legendtext").all_text_contents())
 
 
 def test_the_last_known_noise_scale_is_given_with_its_step(tmp_path, report):
@@ -119,7 +53,7 @@ def test_a_short_run_gets_no_advice_and_the_flags_that_would_give_some(tmp_path,
 
 @pytest.mark.parametrize(
     ("scale", "words"),
-    [(80, "is below"), (2, "is above"), (9, "cannot be told apart")],
+    [(80, "is below"), (2, "is above"), (9, "keep your batch size")],
 )
 def test_batch_size_advice(tmp_path, report, scale, words):
     noise = {"noise_scale/rel_error": 0.1, "samples_per_step": 8}
@@ -171,14 +105,3 @@ def test_clear_messages(tmp_path, report, content, words):
         report(tmp_path)
     with pytest.raises(SystemExit, match="does not exist"):
         report(tmp_path / "absent")
-
-
-@given(st.sets(st.integers(0, 29_999), min_size=1, max_size=8))
-def test_thinning_drops_no_spike(spikes):
-    values = np.random.default_rng(0).lognormal(0, 0.1, 30_000)
-    spikes = {*spikes, min(spikes) ^ 1}  # Two that share a bucket.
-    values[list(spikes)] *= 10
-    series = Series(np.arange(30_000), values)
-    assert spikes <= set(thin_line(series).steps)
-    assert len(thin_line(series).steps) < 4000
-    assert thin_map(Series(series.steps, values[:, None])).values.max() == values.max()

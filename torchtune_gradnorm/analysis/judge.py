@@ -181,7 +181,10 @@ class Judge:
             and (episode.loss_before or 0) > self._loss.first[0] / 2
         )
         blames_rate = self.updates.are_outsized or (is_early and self.updates.are_large)
-        return self._with_cause("diverged", episode.step, evidence, blames_rate=blames_rate)
+        began = episode.step
+        if is_early and self.updates.outsized_since:  # The loss took some steps to show it.
+            began = min(began, self.updates.outsized_since)
+        return self._with_cause("diverged", began, evidence, blames_rate=blames_rate)
 
     def _unstable(self) -> Verdict | None:
         seen, updates = self._seen, self.updates

@@ -96,7 +96,8 @@ class _Timeline:
     def without_bad_steps(self, scores: np.ndarray) -> np.ndarray:
         """If even a step's easiest row is hard, the cause is the weights and not the rows."""
         easiest = np.minimum.reduceat(scores, self._step_starts)
-        excess = np.where(self._step_sizes >= 3, np.maximum(easiest - 2, 0), 0)
+        means = np.add.reduceat(scores, self._step_starts) / self._step_sizes
+        excess = np.where((self._step_sizes >= 3) & (easiest > 4), means, 0).astype(np.float32)
         return scores - np.repeat(excess, self._step_sizes)
 
     def _starts_near(self, places: np.ndarray) -> np.ndarray:

@@ -28,7 +28,10 @@ def advice_for(path: Path) -> str | None:
     elif suffix in (".csv", ".tsv"):
         kind, overrides = "CSV", _csv(start.decode("utf-8-sig", "replace").splitlines()[0])
     elif suffix in (".txt", ".text", ".md"):
-        kind, overrides = "plain text", [f"{_BUILDER}text_completion_dataset", "dataset.source=text"]
+        kind, overrides = (
+            "plain text",
+            [f"{_BUILDER}text_completion_dataset", "dataset.source=text"],
+        )
     else:
         return None
     return f"{path} is {kind}, not JSON. torchtune reads that, so add: {shlex.join(overrides)}"

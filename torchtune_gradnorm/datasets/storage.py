@@ -53,5 +53,7 @@ class CompressedRows:
         index = range(len(self))[index]
         number = bisect.bisect_right(self._block_starts, index) - 1
         is_open = number == len(self._blocks)
-        block = self._open_block if is_open else marshal.loads(zlib.decompress(self._blocks[number]))
+        block = (
+            self._open_block if is_open else marshal.loads(zlib.decompress(self._blocks[number]))
+        )
         return block[index - self._block_starts[number]]

@@ -137,7 +137,9 @@ class RowFormat:
         if not isinstance(history, list) or not all(
             isinstance(pair, list) and len(pair) == 2 for pair in history
         ):
-            raise _unfit("history", "is no list of [prompt, answer] pairs or messages", "make it so")
+            raise _unfit(
+                "history", "is no list of [prompt, answer] pairs or messages", "make it so"
+            )
         return [
             (role, _text("history", text), False)
             for pair in history
@@ -230,7 +232,9 @@ def _mask(fields: Fields) -> bool | None:
                 raise _unfit(key, "is neither 0 nor 1, and we cannot weight turns", "use 0 or 1")
             marks[key] = flag == _TRAINED_IF[key]
     if len(set(marks.values())) > 1:
-        raise ValueError(f"a turn's {' and '.join(f'`{key}`' for key in marks)} disagree; keep one.")
+        raise ValueError(
+            f"a turn's {' and '.join(f'`{key}`' for key in marks)} disagree; keep one."
+        )
     return next(iter(marks.values()), None)
 
 
