@@ -26,7 +26,9 @@ SPANISH = "Primero sumamos las cantidades y luego restamos lo que se ha gastado.
 SPOILERS = {
     "another row's answer": lambda text, other, rng: other,
     "base64": lambda text, other, rng: base64.b64encode(text.encode()).decode()[:200],
-    "shuffled words": lambda text, other, rng: " ".join(rng.sample(words := text.split(), len(words))),
+    "shuffled words": lambda text, other, rng: " ".join(
+        rng.sample(words := text.split(), len(words))
+    ),
     "another language": lambda text, other, rng: f"{SPANISH} {text.split()[-1]}.",
     "a repeated word": lambda text, other, rng: " ".join([rng.choice(text.split())] * 40),
     "cut short": lambda text, other, rng: text[: len(text) // 5],
@@ -52,7 +54,10 @@ def find_spoiled(data, size, seed, folder):
     overrides = [f"model_dir={smollm2()}", f"dataset.data_files={folder}/rows.jsonl"]
     with silenced():
         run_recipe(
-            "full_finetune_single_device", "gradnorm/smollm2_135m", f"output_dir={folder}", *overrides
+            "full_finetune_single_device",
+            "gradnorm/smollm2_135m",
+            f"output_dir={folder}",
+            *overrides,
         )
     ranked = Ranking(SampleStore.beside(max(folder.glob("gradnorm/*.jsonl"))).read()).top(size)
     clean = [suspect for suspect in ranked if suspect.index not in kinds]

@@ -44,6 +44,7 @@ class Options:
     on_grad_spike: str = "warn"
     grad_spike_ratio: float = 5.0
     on_divergence: str = "warn"
+    update_rounding: str = "nearest"
     log_sample_losses: bool = True
     store_sample_text: bool = False
 
@@ -58,6 +59,7 @@ class Options:
             "grad_stats_by": ("parameter", "block"),
             "on_nonfinite_grad": ("skip", "raise", "ignore"),
             "on_grad_spike": ("warn", "clip", "skip", "ignore"),
+            "update_rounding": ("nearest", "stochastic"),
             "on_divergence": ("warn", "stop", "rollback", "ignore"),
         }.items():
             setattr(self, key, parsing.choice(key, getattr(self, key), choices))

@@ -8,92 +8,60 @@ in float64.
 A tensor is a row of `table`: its element count, its element size, then one address an operand.
 """
 
-import contextlib
-import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numba
 import numpy as np
 import torch
-from llvmlite import ir
-from numba.extending import intrinsic
 
-_RUN = 1024  # Elements that are added in float32.
-_BLOCK = 1 << 16  # Threads share out whole blocks, so their number changes no float32 sum.
-_PARALLEL_FROM = 1 << 17  # Elements. Below this, waking the threads costs more than they save.
-_FLOAT32, _BFLOAT16 = np.uint32(0), np.uint16(0)  # Their types select a specialisation.
-_NARROW, _WIDE = np.float32(0), np.float64(0)
-
-# Reordered sums vectorise. The other fast-math flags would assume away NaN and infinity.
-_loop = numba.njit(
-    fastmath={"reassoc", "contract"},
-    error_model="numpy",
-    no_cpython_wrapper=True,
-    no_cfunc_wrapper=True,
+from torchtune_gradnorm.monitor.reduce.cpu_loops import (
+    BFLOAT16,
+    BLOCK,
+    FLOAT32,
+    as_table,
+    entry,
+    load,
+    loop,
+    own_span,
+    share_out,
 )
 
-
-def _entry(function: Callable[..., None], *, parallel: bool = False) -> Any:
-    compiled = numba.njit(nogil=True, parallel=parallel)(function)
-    with contextlib.suppress(RuntimeError):  # No writable folder: compile at each start.
-        compiled.enable_caching()
-    return compiled
+_RUN = 1024  # Elements that are added in float32.
+_NARROW, _WIDE = np.float32(0), np.float64(0)
 
 
-@intrinsic
-def _load(_context: Any, address: Any, index: Any, kind: Any) -> Any:
-    """Element `index` at `address`, as a float32. A bfloat16 is the top half of one."""
-
-    def generate(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
-        pointer = builder.inttoptr(args[0], context.get_value_type(kind).as_pointer())
-        bits = builder.load(builder.gep(pointer, [args[1]]))
-        if kind.bitwidth == 16:
-            bits = builder.shl(builder.zext(bits, ir.IntType(32)), ir.IntType(32)(16))
-        return builder.bitcast(bits, ir.FloatType())
-
-    return numba.float32(address, index, kind), generate
-
-
-@_loop
-def _own_span(offset: int, count: int, total: int, thread: int, threads: int) -> tuple[int, int]:
-    """The whole blocks of a tensor that fall to `thread`, if all tensors lay end to end."""
-    first = max(total * thread // threads - offset, 0)
-    last = max(total * (thread + 1) // threads - offset, 0)
-    return -(-first // _BLOCK) * _BLOCK, min(-(-last // _BLOCK) * _BLOCK, count)
-
-
-@_loop
+@loop
 def _in_range(squares: float) -> bool:
     return 1e-28 < squares < np.inf
 
 
-@_loop
+@loop
 def _squares(address: int, start: int, stop: int, gap: int, kind: Any, zero: Any) -> float:
     """Over four runs, `gap` apart. A core fetches four streams faster than it does one."""
     a = b = c = d = zero
     for i in range(start, stop):
-        a += (zero + _load(address, i, kind)) ** 2
-        b += (zero + _load(address, i + gap, kind)) ** 2
-        c += (zero + _load(address, i + 2 * gap, kind)) ** 2
-        d += (zero + _load(address, i + 3 * gap, kind)) ** 2
+        a += (zero + load(address, i, kind)) ** 2
+        b += (zero + load(address, i + gap, kind)) ** 2
+        c += (zero + load(address, i + 2 * gap, kind)) ** 2
+        d += (zero + load(address, i + 3 * gap, kind)) ** 2
     return _WIDE + a + b + c + d  # In float64: the thread count decides which runs meet here.
 
 
-@_loop
+@loop
 def _magnitudes(address: int, start: int, stop: int, gap: int, kind: Any, zero: Any) -> Any:
     total, largest = _WIDE, np.int32(0)
     for stream in range(4):
         part = zero
         for i in range(start + stream * gap, stop + stream * gap):
-            value = np.float32(abs(_load(address, i, kind)))
+            value = np.float32(abs(load(address, i, kind)))
             part += value
             largest = max(largest, value.view(np.int32))  # Bits order as values do, NaN on top.
         total += part
     return total, np.int32(largest).view(np.float32)
 
 
-@_loop
+@loop
 def _run_sums(address: int, start: int, stop: int, gap: int, kind: Any, detail: bool) -> Any:
     squares = _squares(address, start, stop, gap, kind, _NARROW)
     total, largest = _WIDE, _NARROW
@@ -106,46 +74,46 @@ def _run_sums(address: int, start: int, stop: int, gap: int, kind: Any, detail: 
     return squares, total, largest
 
 
-@_loop
+@loop
 def _span_sums(address: int, first: int, last: int, kind: Any, detail: bool) -> Any:
     squares, total, largest = _WIDE, _WIDE, _NARROW
     count = max(last - first, 0)
     # Long streams are fetched fastest, so all whole blocks make one set of four, then the rest.
-    whole = count - count % _BLOCK
+    whole = count - count % BLOCK
     for begin, gap in ((first, whole // 4), (first + whole, (count - whole) // 4)):
         for start in range(begin, begin + gap, _RUN):
             sums = _run_sums(address, start, min(start + _RUN, begin + gap), gap, kind, detail)
             squares, total = squares + sums[0], total + sums[1]
             largest = np.maximum(largest, sums[2])
     for i in range(last - count % 4, last):
-        value = abs(_load(address, i, kind))
+        value = abs(load(address, i, kind))
         squares, total = squares + np.float64(value) ** 2, total + value
         largest = np.maximum(largest, value)
     return squares, total, np.float64(largest)
 
 
-@_entry
+@entry
 def _sums_share(table: Any, detail: bool, out: Any, thread: int) -> None:
     offset, total = 0, table[:, 0].sum()
     for row in range(len(table)):
-        first, last = _own_span(offset, table[row, 0], total, thread, len(out))
+        first, last = own_span(offset, table[row, 0], total, thread, len(out))
         offset += table[row, 0]
         if table[row, 1] == 2:
-            sums = _span_sums(table[row, 2], first, last, _BFLOAT16, detail)
+            sums = _span_sums(table[row, 2], first, last, BFLOAT16, detail)
         else:
-            sums = _span_sums(table[row, 2], first, last, _FLOAT32, detail)
+            sums = _span_sums(table[row, 2], first, last, FLOAT32, detail)
         out[thread, row, 0], out[thread, row, 1], out[thread, row, 2] = sums
 
 
-@_loop
+@loop
 def _adam_run(row: Any, rule: Any, start: int, stop: int, kind: Any, zero: Any) -> Any:
     """The formulas are those of `updates.rules.Rule`."""
     weights, exp_avgs, exp_avg_sqs, is_bfloat16 = row[2], row[3], row[4], row[1] == 2
     rate, correction, eps, decay = rule[0], rule[1], rule[2], rule[3]
     weight_sq, moment_sq, update_sq, lost = zero, zero, zero, _NARROW
     for i in range(start, stop):
-        weight, exp_avg = _load(weights, i, kind), _load(exp_avgs, i, kind)
-        update = rate * exp_avg / (np.sqrt(_load(exp_avg_sqs, i, kind)) * correction + eps)
+        weight, exp_avg = load(weights, i, kind), load(exp_avgs, i, kind)
+        update = rate * exp_avg / (np.sqrt(load(exp_avg_sqs, i, kind)) * correction + eps)
         update += decay * (weight + update)
         before = np.float32(weight + update).view(np.int32)
         rounded = np.int32((before + 0x7FFF + ((before >> 16) & 1)) & -0x10000)
@@ -159,7 +127,7 @@ def _adam_run(row: Any, rule: Any, start: int, stop: int, kind: Any, zero: Any) 
     return np.float64(weight_sq), np.float64(moment_sq), np.float64(update_sq), np.float64(lost)
 
 
-@_loop
+@loop
 def _add_adam_sums(row: Any, rule: Any, first: int, last: int, kind: Any, out: Any) -> None:
     for start in range(first, last, 2 * _RUN):
         stop = min(start + 2 * _RUN, last)
@@ -170,16 +138,16 @@ def _add_adam_sums(row: Any, rule: Any, first: int, last: int, kind: Any, out: A
             out[column] += sums[column]
 
 
-@_entry
+@entry
 def _adam_share(table: Any, rules: Any, out: Any, thread: int) -> None:
     offset, total = 0, table[:, 0].sum()
     for row in range(len(table)):
-        first, last = _own_span(offset, table[row, 0], total, thread, len(out))
+        first, last = own_span(offset, table[row, 0], total, thread, len(out))
         offset += table[row, 0]
         if table[row, 1] == 2:
-            _add_adam_sums(table[row], rules[row], first, last, _BFLOAT16, out[thread, row])
+            _add_adam_sums(table[row], rules[row], first, last, BFLOAT16, out[thread, row])
         else:
-            _add_adam_sums(table[row], rules[row], first, last, _FLOAT32, out[thread, row])
+            _add_adam_sums(table[row], rules[row], first, last, FLOAT32, out[thread, row])
 
 
 def _all_sums_shares(table: Any, detail: bool, out: Any) -> None:
@@ -192,34 +160,13 @@ def _all_adam_shares(table: Any, rules: Any, out: Any) -> None:
         _adam_share(table, rules, out, np.int64(thread))
 
 
-_SUMS = _sums_share, _entry(_all_sums_shares, parallel=True)
-_ADAM = _adam_share, _entry(_all_adam_shares, parallel=True)
-
-
-def _share_out(kernels: Any, table: np.ndarray, columns: int, *arguments: Any) -> np.ndarray:
-    """Run a kernel on as many threads as torch uses, and return each thread's partial sums."""
-    serial, parallel = kernels
-    torch_threads = torch.get_num_threads()
-    threads = min(torch_threads, numba.config.NUMBA_NUM_THREADS)
-    if threads == 1 or table[:, 0].sum() < _PARALLEL_FROM:
-        out = np.zeros((1, len(table), columns))
-        serial(table, *arguments, out, 0)
-        return out
-    numba.set_num_threads(threads)
-    if torch.get_num_threads() != torch_threads:  # numba's first start resets OpenMP's count.
-        torch.set_num_threads(torch_threads)
-    out = np.zeros((threads, len(table), columns))
-    parallel(table, *arguments, out)
-    return out
-
-
-def _table(columns: Sequence[Iterable[int]]) -> np.ndarray:
-    return np.fromiter(itertools.chain(*columns), np.int64).reshape(len(columns), -1).T.copy()
+_SUMS = _sums_share, entry(_all_sums_shares, parallel=True)
+_ADAM = _adam_share, entry(_all_adam_shares, parallel=True)
 
 
 def sums(columns: Sequence[Iterable[int]], *, detail: bool) -> np.ndarray:
     """For each tensor: the sum of squares, and with `detail` the sum and the maximum of |x|."""
-    shares = _share_out(_SUMS, _table(columns), 3, detail)
+    shares = share_out(_SUMS, as_table(columns), 3, detail)
     if not detail:
         return shares[:, :, :1].sum(axis=0)
     return np.column_stack([shares[:, :, :2].sum(axis=0), shares[:, :, 2].max(axis=0)])
@@ -228,5 +175,5 @@ def sums(columns: Sequence[Iterable[int]], *, detail: bool) -> np.ndarray:
 def adam_sums(columns: Sequence[Sequence[int]], rules: torch.Tensor) -> torch.Tensor:
     """For each tensor: the squared weights, first moments and updates, and the updates lost."""
     return torch.from_numpy(
-        _share_out(_ADAM, _table(columns), 4, rules.float().numpy()).sum(axis=0)
+        share_out(_ADAM, as_table(columns), 4, rules.float().numpy()).sum(axis=0)
     )
