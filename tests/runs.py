@@ -179,7 +179,7 @@ def saved_weights(folder, epoch=0, pattern="model-*"):
 
 
 def timeless(history):
-    return [{k: v for k, v in step.items() if k != "tokens_per_second_per_gpu"} for step in history]
+    return [{k: v for k, v in step.items() if "tokens_per_second" not in k} for step in history]
 
 
 def assert_agree(history, expected, rel=1e-5, absolute=1e-9, keys=None):

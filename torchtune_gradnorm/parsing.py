@@ -45,6 +45,17 @@ def whole_number(key: str, value: object, least: int = 1) -> int:
     return int(number)
 
 
+def number(key: str, value: Any, least: float = -math.inf) -> float:
+    parsed = _number(value)
+    if not (math.isfinite(parsed) and parsed >= least):
+        raise refusal(
+            key,
+            value,
+            "use a number" + (f" of {least:g} or more." if math.isfinite(least) else "."),
+        )
+    return parsed
+
+
 def fraction(key: str, value: object) -> float:
     if not 0 <= _number(value) <= 1:
         raise refusal(key, value, "use a number from 0 to 1.")

@@ -10,6 +10,7 @@ from dataclasses import asdict, dataclass, field
 from statistics import median
 from typing import Any
 
+from torchtune_gradnorm.analysis.reward import RewardTrend
 from torchtune_gradnorm.analysis.trend import LossTrend
 from torchtune_gradnorm.analysis.updates import UpdateEvidence
 from torchtune_gradnorm.records.verdict import Verdict
@@ -55,17 +56,18 @@ class Judge:
     def __init__(self, rate_key: str = "lr") -> None:
         self.rate_key = rate_key
         self._seen, self._loss, self.updates = _Seen(), LossTrend(), UpdateEvidence()
+        self._reward = RewardTrend()
         self._episode: _Episode | None = None
 
     @property
     def has_diverged(self) -> bool:
-        """Whether the training loss has, and is not back. This is what `on_divergence` acts on."""
-        return bool(self._episode and self._episode.is_confirmed)
+        """Whether the loss or the reward has, and is not back. `on_divergence` acts on this."""
+        return bool((self._episode and self._episode.is_confirmed) or self._reward.divergence())
 
     @property
     def is_calm(self) -> bool:
         """Whether the latest step gives no reason to doubt the weights that it started from."""
-        return self._episode is None
+        return self._episode is None and not self._reward.divergence()
 
     def has_jumped(self, loss: float | None, norm: float | None) -> bool:
         """Whether a step, not yet added, is so far out that its update should be measured."""
@@ -85,6 +87,11 @@ class Judge:
         seen.incidents = [at for at in seen.incidents if at > step - _INCIDENT_WINDOW]
         seen.incidents += [step] * has_incident
         is_finite = all(value is None or math.isfinite(value) for value in (loss, norm))
+        self._reward.add(step, metrics)
+        if (
+            is_finite and self._reward.recent
+        ):  # Its loss need not fall, and its gradient may be zero.
+            loss = norm = None
         if is_finite and norm is not None:
             self._add_norm(step, norm)
         if not is_finite or (loss is not None and loss > self._loss.ceiling):
@@ -153,11 +160,19 @@ class Judge:
         return self._loss.is_usable and self._loss.level < self._loss.first[0] / 4
 
     def verdict(self) -> Verdict:
-        for rule in (self._diverged, self._unstable, self._overfitted, self._stalled):
+        for rule in (
+            self._diverged,
+            self._policy_diverged,
+            self._unstable,
+            self._overfitted,
+            self._stalled,
+        ):
             if verdict := rule():
                 return verdict
         if self._seen.steps < LEAST_STEPS:
             return Verdict(name="unknown", evidence=f"It takes {LEAST_STEPS} steps to judge a run.")
+        if self._reward.recent:
+            return Verdict(name="healthy", evidence=self._reward.summary)
         if not self._loss.recent:
             return Verdict(
                 name="unknown", evidence="The gradient shows no trouble, but no loss was given."
@@ -185,6 +200,15 @@ class Judge:
         if is_early and self.updates.outsized_since:  # The loss took some steps to show it.
             began = min(began, self.updates.outsized_since)
         return self._with_cause("diverged", began, evidence, blames_rate=blames_rate)
+
+    def _policy_diverged(self) -> Verdict | None:
+        updates = self.updates
+        if divergence := self._reward.divergence():
+            return self._with_cause("diverged", *divergence, blames_rate=updates.are_large)
+        if self._reward.recent and updates.swamp_the_weights:
+            evidence = f"The weights have grown {updates.growth:.3g} times."
+            return self._with_cause("unstable", updates.outsized_since, evidence, blames_rate=True)
+        return None
 
     def _unstable(self) -> Verdict | None:
         seen, updates = self._seen, self.updates
@@ -268,7 +292,12 @@ class Judge:
         return Verdict(name="stalled", step=1, evidence=evidence, cause=cause, fix=fix)
 
     def state_dict(self) -> dict[str, Any]:
-        parts: dict[str, Any] = {"seen": self._seen, "loss": self._loss, "updates": self.updates}
+        parts: dict[str, Any] = {
+            "seen": self._seen,
+            "loss": self._loss,
+            "updates": self.updates,
+            "reward": self._reward,
+        }
         return {name: asdict(part) for name, part in parts.items()} | {
             "episode": self._episode and asdict(self._episode)
         }
@@ -278,4 +307,5 @@ class Judge:
         state = copy.deepcopy(state)
         self._seen, self._loss = _Seen(**state.get("seen", {})), LossTrend(**state.get("loss", {}))
         self.updates = UpdateEvidence(**state.get("updates", {}))
+        self._reward = RewardTrend(**state.get("reward", {}))
         self._episode = _Episode(**state["episode"]) if state.get("episode") else None

@@ -27,6 +27,7 @@ RECIPES = {
     "lora_dpo_single_device": "lora_dpo.py",
     "lora_dpo_distributed": "lora_dpo.py",
     "full_dpo_distributed": "full_dpo.py",
+    "ppo_full_finetune_single_device": "ppo_full_finetune.py",
     "qat_distributed": "qat.py",
     "qat_lora_finetune_distributed": "qat_lora_finetune.py",
 }

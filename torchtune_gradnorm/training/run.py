@@ -36,7 +36,7 @@ from torchtune_gradnorm.training.checkpoint.folder import OutputFolder
 from torchtune_gradnorm.training.checkpoint.saver import Saver
 from torchtune_gradnorm.training.checkpoint.step_state import StepCheckpoint
 from torchtune_gradnorm.training.config import components
-from torchtune_gradnorm.training.config.settings import Settings
+from torchtune_gradnorm.training.config.settings import KNOWN_KEYS, Settings
 from torchtune_gradnorm.training.loggers import MetricLogger
 from torchtune_gradnorm.training.profiling import Profiler
 from torchtune_gradnorm.training.progress import Progress
@@ -64,6 +64,9 @@ class Run:
         inputs: The folders that weights are read from, which are never set aside.
     """
 
+    model_keys: tuple[str, ...] = ("model", "teacher_model")
+    known_keys: tuple[str, ...] = KNOWN_KEYS
+
     def __init__(self, cfg: DictConfig, name: str) -> None:
         self.cfg, self.settings = cfg, Settings.from_config(cfg)
         self.world = World(self.settings)
@@ -71,8 +74,7 @@ class Run:
         self.say(f"Running {whose} {name} recipe on {self.world.size} x {self.world.device.type}.")
         components.refuse_unknown(cfg)
         logging.getLogger("torchtune.utils._logging").setLevel(logging.WARNING)
-        micro_batches = self.settings.gradient_accumulation_steps * self.world.dp_size
-        self.samples_per_step = self.settings.batch_size * micro_batches
+        self.samples_per_step = self._global_batch_size()
 
         checkpointer = cfg.get("checkpointer") or {}
         self.folder = OutputFolder(
@@ -105,7 +107,7 @@ class Run:
             "optimizer.lr": OmegaConf.select(cfg, "optimizer.lr"),
             "optimizer.weight_decay": OmegaConf.select(cfg, "optimizer.weight_decay"),
             "lr_scheduler.num_warmup_steps": OmegaConf.select(cfg, "lr_scheduler.num_warmup_steps"),
-            "model": OmegaConf.select(cfg, "model._component_"),
+            "model": OmegaConf.select(cfg, f"{self.model_keys[0]}._component_"),
             "model.lora_rank": OmegaConf.select(cfg, "model.lora_rank"),
             "epochs": self.settings.epochs,
         }
@@ -116,6 +118,10 @@ class Run:
         self._profiler = Profiler(cfg.get("profiler"), self.world)
         self._bar = tqdm(disable=True)
         self._has_begun = False
+
+    def _global_batch_size(self) -> int:
+        micro_batches = self.settings.gradient_accumulation_steps * self.world.dp_size
+        return self.settings.batch_size * micro_batches
 
     def _open_metric_logger(self) -> None:
         self._metric_logger = MetricLogger(self.build("metric_logger"), self.cfg)
@@ -129,7 +135,7 @@ class Run:
             self.samples_per_step,
         )
         self.fingerprint.add("shuffle", self.settings.shuffle)
-        for key in ("model", "teacher_model", "optimizer"):
+        for key in (*self.model_keys, "optimizer"):
             may_change = (*TUNABLE_KEYS, *EXECUTION_KEYS) if key == "optimizer" else ()
             self.fingerprint.add_section(key, self.cfg.get(key), may_change=may_change)
         if not checkpoint:
@@ -170,7 +176,7 @@ class Run:
     def begin(self, trainer: "Trainer", model: nn.Module) -> None:
         """`Trainer` calls this when all is built, and so no setting can be refused any more."""
         settings, resumed, self._trainer = self.settings, self.resumed, trainer
-        self.journal.facts["planned_steps"] = settings.epochs * trainer.steps_per_epoch
+        self.journal.facts["planned_steps"] = trainer.planned_steps
         fresh = trainer.state_dict()
         if isinstance(resumed, StepCheckpoint):
             self._load(resumed, self.progress)

@@ -7,19 +7,18 @@ import signal
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from torch.distributed.elastic.multiprocessing.errors import get_error_handler
 from tqdm.contrib.logging import logging_redirect_tqdm
 
 from torchtune_gradnorm.errors import GradnormError, Interrupted
 from torchtune_gradnorm.training.config.file import read_config
-from torchtune_gradnorm.training.config.settings import KNOWN_KEYS
 from torchtune_gradnorm.training.config.spelling import unused_keys
 from torchtune_gradnorm.training.run import Run
 
 
-def recipe(train: Callable[[Run], None]) -> Callable[[], None]:
+def recipe(train: Callable[[Any], None], run_class: type[Run] = Run) -> Callable[[], None]:
     """Turn `train(run)` into a recipe's `main()`, which reads the config from the command line."""
 
     def main() -> None:
@@ -27,9 +26,9 @@ def recipe(train: Callable[[Run], None]) -> Callable[[], None]:
         logger.setLevel(logging.INFO)
         logger.handlers, logger.propagate = [logging.StreamHandler()], False
         try:
-            with logging_redirect_tqdm([logger]), Run(read_config(), train.__name__) as run:
+            with logging_redirect_tqdm([logger]), run_class(read_config(), train.__name__) as run:
                 source = Path(inspect.getfile(train)).read_text(encoding="utf-8")
-                if unused := unused_keys(run.cfg, KNOWN_KEYS, source):
+                if unused := unused_keys(run.cfg, run.known_keys, source):
                     run.say(f"warning: this recipe does not use {', '.join(unused)}.")
                 train(run)
         except KeyboardInterrupt:

@@ -46,9 +46,8 @@ class Trainer:
 
     def __init__(self, run: Run, model: nn.Module, data: Data, objective: Objective) -> None:
         self._run, self._model, self._data, self._objective = run, model, data, objective
-        self.steps_per_epoch = data.steps_per_epoch
-        planned_steps = run.settings.epochs * data.steps_per_epoch
-        self.optimizers = Optimizers(run, model, planned_steps)
+        self.steps_per_epoch, self.planned_steps = data.steps_per_epoch, data.planned_steps
+        self.optimizers = Optimizers(run, model, data.planned_steps)
         self.monitor = GradMonitor(
             model,
             self.optimizers.all,
@@ -125,7 +124,8 @@ class Trainer:
         self._step_weight = global_weight
         run.progress.batches_done += 1
         validates = self._validation_is_due()
-        is_last = self._ends_epoch() and run.progress.epoch + 1 == run.settings.epochs
+        done = run.progress.epoch * self.steps_per_epoch + run.progress.batches_done
+        is_last = done == self.planned_steps
         try:
             result = self.monitor.apply(means, log=validates or is_last)
         except GradnormError:  # A guard has ended the run, and this step's rows may be why.
@@ -214,7 +214,7 @@ class Trainer:
         is_unapplied = (
             incident.action in ("skip", "raise") and not self._run.settings.optimizer_in_bwd
         )
-        if indices and is_unapplied:
+        if indices and is_unapplied and not self._data.is_generated:
             with buffers_kept(self._model):
                 return self._replayer.explain(incident, indices, self._step_weight)
         return incident

@@ -57,7 +57,8 @@ class _OwnStep:
 
     def after_step(self, *_: Any) -> None:
         while self._hidden:
-            weight, weight.grad = self._hidden.popitem()
+            weight, gradient = self._hidden.popitem()
+            weight.grad = gradient
 
 
 class _TorchaoRounding:

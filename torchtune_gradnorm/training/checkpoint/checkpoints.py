@@ -1,6 +1,7 @@
 """Loading the starting weights and exporting each epoch's, through the config's checkpointer."""
 
 import contextlib
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from torchtune_gradnorm.training.checkpoint.files import reading
 from torchtune_gradnorm.training.run import Run
 from torchtune_gradnorm.training.trainer import Trainer
 
-_SHARDS = "model-*-of-*"
+SHARDS = "model-*-of-*"
 
 
 class Checkpoints:
@@ -41,11 +42,11 @@ class Checkpoints:
                     "adapter_checkpoint", [adapter or ""], epoch, "adapter_model.pt"
                 )
             else:
-                files = self._files("checkpoint_files", self._named_files, epoch, _SHARDS)
+                files = self._files("checkpoint_files", self._named_files, epoch, SHARDS)
                 changes["checkpoint_files"], self._starts_from_export = list(map(str, files)), True
         elif (
             resumed
-            and "lora_rank" not in run.cfg.model
+            and "lora_rank" not in run.cfg[run.model_keys[0]]
             and (files := self._in_output_folder(self._named_files))
         ):
             # Stock's way to resume. The checkpoint then replaces every one of these weights.
@@ -97,13 +98,7 @@ class Checkpoints:
         contents = (
             tree_map_only(Tensor, self._unshared, weights) if in_background else dict(weights)
         )
-        adapter_only = {} if training.MODEL_KEY in contents else {"adapter_only": True}
-
-        def write() -> None:
-            self._checkpointer.save_checkpoint(
-                contents, epoch=epoch, intermediate_checkpoint=False, **adapter_only
-            )
-
+        write = functools.partial(self._write, contents, epoch)
         run.say(f"Saving {run.folder.epoch(epoch)}")
         run_id = str(run.journal.run_id)
         try:
@@ -114,6 +109,12 @@ class Checkpoints:
             with contextlib.suppress(CheckpointError):  # So that a resume can export them.
                 run.saver.save("failure")
             raise
+
+    def _write(self, contents: dict[str, Any], epoch: int) -> None:
+        adapter_only = {} if training.MODEL_KEY in contents else {"adapter_only": True}
+        self._checkpointer.save_checkpoint(
+            contents, epoch=epoch, intermediate_checkpoint=False, **adapter_only
+        )
 
     def _in_output_folder(self, named: list[str]) -> list[Path]:
         folder = self._run.folder.path

@@ -37,6 +37,7 @@ class OutputFolder:
     def __init__(self, path: Path, world: World) -> None:
         self.path, self._world = path.resolve(), world
         self.staging = self.path / ".saving"
+        self.other_exports: list[Path] = []  # Subfolders with `epoch_N` folders of their own.
         self._is_complete = self.staging / ".complete"
         self._pending: Future[None] | None = None
         # A soft lock would outlive a killed run on another node, and hold its requeued job up.
@@ -49,9 +50,8 @@ class OutputFolder:
         return self.path / f"epoch_{number}"
 
     def epochs_from(self, first: int, prefix: str = "epoch") -> list[Path]:
-        numbered = (
-            (re.fullmatch(rf"{prefix}_(\d+)", p.name), p) for p in sorted(self.path.iterdir())
-        )
+        paths = sorted(p for root in (self.path, *self.other_exports) for p in root.glob("*"))
+        numbered = ((re.fullmatch(rf"{prefix}_(\d+)", path.name), path) for path in paths)
         return [path for match, path in numbered if match and int(match[1]) >= first]
 
     def refuse_if_full(self, needed: int) -> None:

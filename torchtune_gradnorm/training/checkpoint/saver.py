@@ -63,6 +63,10 @@ class Saver:
         self._in_trouble = False
         self._rolls_back = settings.options.on_divergence == "rollback"
         self._next_clock_save = float("inf")
+        self._is_step_save_due = False
+        self.can_save: Callable[[], bool] = lambda: (
+            True
+        )  # Saves and signals wait while it is false.
 
     def begin(
         self,
@@ -100,6 +104,8 @@ class Saver:
 
     def requests(self) -> list[int]:
         """What this rank asks for. `serve` takes the sums over the ranks."""
+        if not self.can_save():
+            return [0] * (1 + len(SIGNALS))
         clock_is_due = self._world.is_rank_zero and time.monotonic() >= self._next_clock_save
         signalled = (int(self._signals.received == s) for s in SIGNALS)
         return [int(clock_is_due and self._leaves_room()), *signalled]
@@ -148,6 +154,9 @@ class Saver:
                 self._on_rank_zero_later(lambda: proven.set_doubtful(False))
                 self._on_rank_zero_later(lambda: self._prune(trusts_newest=True))
         if (interval := self._settings.save_every_n_steps) and result.step % interval == 0:
+            self._is_step_save_due = True
+        if self._is_step_save_due and self.can_save():
+            self._is_step_save_due = False
             self.save("steps")
 
     def end_epoch(self, *, is_last: bool) -> None:

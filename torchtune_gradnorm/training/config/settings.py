@@ -1,8 +1,8 @@
 """The config's plain keys, typed and checked before anything is loaded."""
 
 import functools
-from collections.abc import Callable
-from dataclasses import MISSING, dataclass, field, fields
+from collections.abc import Callable, Sequence
+from dataclasses import MISSING, Field, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -42,8 +42,19 @@ COMPONENT_KEYS = (
 )
 
 
-def _key(parse: Callable[[str, Any], Any], default: Any = MISSING) -> Any:
+def config_key(parse: Callable[[str, Any], Any], default: Any = MISSING) -> Any:
     return field(default=default, metadata={"parse": parse})
+
+
+def parse_keys(keys: Sequence[Field[Any]], cfg: DictConfig) -> dict[str, Any]:
+    """The values that `cfg` gives for these `config_key` fields."""
+    values = {}
+    for key in keys:
+        if not is_unset(value := cfg.get(key.name)):
+            values[key.name] = key.metadata["parse"](key.name, value)
+        elif key.default is MISSING:
+            raise refusal(key.name, value, "give it a value in the config or the command.")
+    return values
 
 
 def _one_of(*choices: str) -> Callable[[str, Any], str]:
@@ -75,51 +86,48 @@ class Settings:
     """
 
     options: Options
-    output_dir: Path = _key(lambda _, value: Path(str(value)).absolute())
-    device: str | None = _key(lambda _, value: str(value).strip().lower(), None)
-    dtype: str = _key(_one_of("bf16", "fp32", "fp64"), "fp32")
-    seed: int | None = _key(_zero_or_more, None)
-    cudnn_deterministic_mode: str | int | None = _key(lambda _, value: value, None)
-    epochs: int = _key(whole_number)
-    max_steps_per_epoch: int | None = _key(whole_number, None)
-    batch_size: int = _key(whole_number)
-    gradient_accumulation_steps: int = _key(whole_number, 1)
-    shuffle: bool = _key(flag, True)
-    batch_size_val: int | None = _key(whole_number, None)
-    run_val_every_n_steps: int | None = _key(whole_number, None)
-    resume_from_checkpoint: bool | str = _key(_flag_or_auto, False)
-    save_every_n_steps: int | None = _key(whole_number, None)
-    save_every_n_minutes: float | None = _key(functools.partial(limit, off="no such saves"), 30.0)
-    keep_last_n_checkpoints: int = _key(whole_number, 2)
-    overwrite_output_dir: bool = _key(flag, False)
-    enable_async_checkpointing: bool = _key(flag, False)
-    save_adapter_weights_only: bool = _key(flag, False)
-    low_cpu_ram: bool = _key(flag, False)
-    optimizer_in_bwd: bool = _key(flag, False)
-    compile: bool = _key(flag, False)
-    enable_activation_checkpointing: bool = _key(flag, False)
-    enable_activation_offloading: bool = _key(flag, False)
-    ac_mode: str | None = _key(_one_of("full", "selective"), None)
-    ac_option: int = _key(_zero_or_more, 1)
-    fsdp_cpu_offload: bool = _key(flag, False)
-    fsdp_reshard_after_forward: bool = _key(flag, True)
-    custom_sharded_layers: list[str] | None = _key(_names, None)
-    tensor_parallel_dim: int = _key(whole_number, 1)
-    log_peak_memory_stats: bool = _key(flag, False)
-    kd_ratio: float = _key(fraction, 0.5)
-    fake_quant_after_n_steps: int = _key(_zero_or_more, 0)
+    output_dir: Path = config_key(lambda _, value: Path(str(value)).absolute())
+    device: str | None = config_key(lambda _, value: str(value).strip().lower(), None)
+    dtype: str = config_key(_one_of("bf16", "fp32", "fp64"), "fp32")
+    seed: int | None = config_key(_zero_or_more, None)
+    cudnn_deterministic_mode: str | int | None = config_key(lambda _, value: value, None)
+    epochs: int = config_key(whole_number)
+    max_steps_per_epoch: int | None = config_key(whole_number, None)
+    batch_size: int = config_key(whole_number)
+    gradient_accumulation_steps: int = config_key(whole_number, 1)
+    shuffle: bool = config_key(flag, True)
+    batch_size_val: int | None = config_key(whole_number, None)
+    run_val_every_n_steps: int | None = config_key(whole_number, None)
+    resume_from_checkpoint: bool | str = config_key(_flag_or_auto, False)
+    save_every_n_steps: int | None = config_key(whole_number, None)
+    save_every_n_minutes: float | None = config_key(
+        functools.partial(limit, off="no such saves"), 30.0
+    )
+    keep_last_n_checkpoints: int = config_key(whole_number, 2)
+    overwrite_output_dir: bool = config_key(flag, False)
+    enable_async_checkpointing: bool = config_key(flag, False)
+    save_adapter_weights_only: bool = config_key(flag, False)
+    low_cpu_ram: bool = config_key(flag, False)
+    optimizer_in_bwd: bool = config_key(flag, False)
+    compile: bool = config_key(flag, False)
+    enable_activation_checkpointing: bool = config_key(flag, False)
+    enable_activation_offloading: bool = config_key(flag, False)
+    ac_mode: str | None = config_key(_one_of("full", "selective"), None)
+    ac_option: int = config_key(_zero_or_more, 1)
+    fsdp_cpu_offload: bool = config_key(flag, False)
+    fsdp_reshard_after_forward: bool = config_key(flag, True)
+    custom_sharded_layers: list[str] | None = config_key(_names, None)
+    tensor_parallel_dim: int = config_key(whole_number, 1)
+    log_peak_memory_stats: bool = config_key(flag, False)
+    kd_ratio: float = config_key(fraction, 0.5)
+    fake_quant_after_n_steps: int = config_key(_zero_or_more, 0)
 
     @classmethod
     def from_config(cls, cfg: DictConfig) -> "Settings":
         if missing := min(OmegaConf.missing_keys(cfg), default=None):
             raise SettingError(f"{missing} has no value: add {missing}=... to the command.")
         refuse_near_misses(cfg, KNOWN_KEYS, OUR_KEYS)
-        values = {}
-        for key in fields(cls)[1:]:
-            if not is_unset(value := cfg.get(key.name)):
-                values[key.name] = key.metadata["parse"](key.name, value)
-            elif key.default is MISSING:
-                raise refusal(key.name, value, "give it a value in the config or the command.")
+        values = parse_keys(fields(cls)[1:], cfg)
         if is_unset(cfg.get("save_every_n_minutes", True)):
             values["save_every_n_minutes"] = None
         options = Options(**{key: cfg[key] for key in OPTION_KEYS if cfg.get(key) is not None})

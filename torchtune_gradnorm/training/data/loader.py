@@ -57,6 +57,8 @@ class Data:
         pairs: Whether each sample is a chosen and a rejected response.
     """
 
+    is_generated = False  # If so, a step's samples cannot be read again for a replay.
+
     def __init__(
         self, run: Run, *, ignore_index: int = CROSS_ENTROPY_IGNORE_IDX, pairs: bool = False
     ) -> None:
@@ -85,6 +87,7 @@ class Data:
                 "lower one of these."
             )
         self.steps_per_epoch = min(whole_steps, settings.max_steps_per_epoch or whole_steps)
+        self.planned_steps = settings.epochs * self.steps_per_epoch
         if left_over and self.steps_per_epoch == whole_steps:
             run.say(f"Each epoch leaves out {left_over} of {size} samples, which fill no step.")
 
@@ -105,17 +108,19 @@ class Data:
             raise SettingError(f"{key} has no samples: check its source, split and filter.")
         return dataset
 
-    def steps(self, epoch: int) -> Sequence[Sequence[int]]:
+    def steps(self, epoch: int) -> Sequence[Any]:
         """For each step of `epoch` that is still to come, the indices of its global batch."""
+        self._steps, progress = self._all_steps(epoch), self._run.progress
+        return _StepsToCome(self._steps, progress) if epoch == progress.epoch else self._steps
+
+    def _all_steps(self, epoch: int) -> list[Sequence[int]]:
         order: Sequence[int] = range(len(self.train))
         if self._run.settings.shuffle:
             # With seed 0 this is the one order that stock torchtune has for all seeds.
             generator = torch.Generator().manual_seed(self._run.seed * 1_000_003 + epoch)
             order = torch.randperm(len(order), generator=generator).tolist()
         size = self._run.samples_per_step
-        self._steps = chunk(order[: self.steps_per_epoch * size], size)
-        progress = self._run.progress
-        return _StepsToCome(self._steps, progress) if epoch == progress.epoch else self._steps
+        return chunk(order[: self.steps_per_epoch * size], size)
 
     def micro_batches(self, indices: Sequence[int], *, at_least_two: bool = False) -> list[Batch]:
         """This rank's share of a global batch. The next step's samples start to load meanwhile.
