@@ -35,10 +35,10 @@ class Clocked(DiskLogger):
             print(time.time(), file=file)
 
 
-def rows(tokenizer, data_files, pairs=False, repeat=0):
+def rows(tokenizer, data_files, pairs=False, repeat=0, packed=False):
     from torchtune_gradnorm.datasets import jsonl_dataset
 
-    dataset = jsonl_dataset(tokenizer, data_files=data_files)
+    dataset = jsonl_dataset(tokenizer, data_files=data_files, packed=packed)
     if repeat:
         return [dataset[index % repeat] for index in range(len(dataset))]
     if not pairs:
@@ -86,11 +86,11 @@ class Measured(NamedTuple):
     peak: float  # GiB in the largest process, loading and saving included.
 
 
-def measure(recipe, args, *overrides, stock=False):
+def launch(recipe, args, *overrides, stock=False, make_config=config_for):
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as output:
         launcher = ["-m", "torch.distributed.run", "--standalone", "--nproc_per_node=2"]
         command = [sys.executable, *launcher * recipe.endswith("distributed"), __file__, "--worker"]
-        command += [recipe, config_for(recipe, args, folder), *overrides]
+        command += [recipe, make_config(recipe, args, folder), *overrides]
         environment = os.environ | {"TORCHTUNE_GRADNORM": str(int(not stock))}
         started = time.time()
         process = subprocess.Popen(command, env=environment, stdout=output, stderr=output)
@@ -116,25 +116,29 @@ def work(recipe, config, *overrides):
     run_recipe(recipe, config, *overrides)
 
 
+def compare_with_stock(recipe, args, remarks="", both=(), own=(), make_config=config_for):
+    sides = [], []
+    for number in range(2 * args.rounds):
+        stock = number % 4 in (1, 2)  # Ours, stock, stock, ours: drift cancels.
+        overrides = [*both, *(() if stock else own)]
+        sides[stock].append(launch(recipe, args, *overrides, stock=stock, make_config=make_config))
+    ours, theirs = (Measured(*(np.mean(f) for f in zip(*runs, strict=True))) for runs in sides)
+    row(
+        f"`{recipe}`{remarks}",
+        f"{ours.steps:.2f} s, {ours.peak:.1f} GiB",
+        f"{theirs.steps:.2f} s, {theirs.peak:.1f} GiB",
+        f"{theirs.steps / ours.steps:.2f}x",
+    )
+    if getattr(args, "start_up", False):
+        times = (f"{side.start:.1f} s" for side in (ours, theirs))
+        row("Start-up and first step", *times, f"{theirs.start / ours.start:.2f}x")
+
+
 def beside_stock(args):
-    both = ["enable_activation_checkpointing=True"] * args.checkpointing
-    remarks = ", all flags on" * args.all_on + ", checkpointing" * args.checkpointing
+    own = [*FLAGS * args.all_on, *args.ours]
+    remarks = "".join(f", `{override}`" for override in [*args.both, *args.ours])
     for recipe in args.recipes:
-        sides = [], []
-        for number in range(2 * args.rounds):
-            stock = number % 4 in (1, 2)  # Ours, stock, stock, ours: drift cancels.
-            flags = FLAGS * (args.all_on and not stock)
-            sides[stock].append(measure(recipe, args, *both, *flags, stock=stock))
-        ours, theirs = (Measured(*(np.mean(f) for f in zip(*runs, strict=True))) for runs in sides)
-        row(
-            f"`{recipe}`{remarks}",
-            "Step",
-            f"{ours.steps:.2f} s, {ours.peak:.1f} GiB",
-            f"{theirs.steps / ours.steps:.2f}x stock, which needs {theirs.peak:.1f} GiB",
-        )
-        if args.start_up:
-            ratio = f"{theirs.start / ours.start:.2f}x stock"
-            row(f"`{recipe}`{remarks}", "Start-up and first step", f"{ours.start:.1f} s", ratio)
+        compare_with_stock(recipe, args, ", all flags on" * args.all_on + remarks, args.both, own)
 
 
 def monitoring(args):
@@ -151,7 +155,7 @@ def monitoring(args):
             "shuffle=False",
             f"dataset.repeat={args.batch_size}",
         ]
-        times = measure(args.recipes[0], args, *overrides, *alternate).steps
+        times = launch(args.recipes[0], args, *overrides, *alternate).steps
         measured, plain = times[2::2], times[1::2]
         count = min(len(measured), len(plain) - 1)
         added = measured[:count] / ((plain[:count] + plain[1 : count + 1]) / 2) - 1
@@ -164,9 +168,12 @@ if __name__ == "__main__":
         sys.exit(work(*sys.argv[2:]))
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("data", type=Path, help="a JSON Lines file of questions and answers")
-    parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=list(RECIPES))
+    parser.add_argument(
+        "--recipes", nargs="+", choices=RECIPES, default=[r for r in RECIPES if "ppo" not in r]
+    )
     parser.add_argument("--all-on", action="store_true", help="ours with all three flags on")
-    parser.add_argument("--checkpointing", action="store_true", help="of activations, both sides")
+    parser.add_argument("--both", nargs="+", default=[], help="overrides for both sides")
+    parser.add_argument("--ours", nargs="+", default=[], help="overrides for our side")
     parser.add_argument("--start-up", action="store_true", help="also show it")
     parser.add_argument("--monitoring", action="store_true")
     parser.add_argument("--device", default="cpu")
