@@ -34,19 +34,20 @@ class ChatMLTokenizer:
         except ValueError as error:
             fix = f"name the model's tokenizer.json ({one_line(error)})."
             raise refusal("tokenizer.path", path, fix) from error
-        if None in map(self._tokenizer.token_to_id, (_START, _END)):
+        start_id, end_id = map(self._tokenizer.token_to_id, (_START, _END))
+        if start_id is None or end_id is None:
             fix = f"it lacks {_START} or {_END}; use a ChatML model, or that model's own config."
             raise refusal("tokenizer.path", path, fix)
         self._tokenizer.no_padding()
         self._tokenizer.no_truncation()
         self._system_prompt, self.max_seq_len = system_prompt, max_seq_len
-        self.eos_id = self.pad_id = self._tokenizer.token_to_id(_END)
-        self._marker_ids: dict[int, int] = {}
-        self._start, self._end = self._add_alias(_START), self._add_alias(_END)
+        self.eos_id = self.pad_id = end_id
+        self._marker_ids: dict[int | None, int] = {}
+        self._start, self._end = self._add_alias(_START, start_id), self._add_alias(_END, end_id)
 
-    def _add_alias(self, marker: str) -> str:
+    def _add_alias(self, marker: str, marker_id: int) -> str:
         """A spelling of `marker` that no text has, and the only one that gives its id."""
-        marker_id, alias = self._tokenizer.token_to_id(marker), f"<{secrets.token_hex(12)}>"
+        alias = f"<{secrets.token_hex(12)}>"
         added = self._tokenizer.get_added_tokens_decoder().get(marker_id)
         rules = {name: getattr(added, name, False) for name in ("lstrip", "rstrip", "normalized")}
         self._tokenizer.add_special_tokens([AddedToken(marker, special=True, **rules)])
@@ -75,7 +76,7 @@ class ChatMLTokenizer:
         return self._encode(text, None).ids + [self.eos_id] * add_eos
 
     def _encode(self, text: str, wanted: int | None) -> Encoding:
-        """Of enough of `text` to give its first `wanted` tokens. Each byte of it costs 100."""
+        """Of enough of `text` to give its first `wanted` tokens, which saves memory."""
         self._tokenizer.encode_special_tokens = True  # Here, because a pickled copy forgets it.
         length = 16 * wanted + 4096 if wanted else len(text)
         while True:

@@ -38,21 +38,20 @@ class Conversations:
         """Of every row's text and mask, so that a resume notices any edit."""
         return self._rows.checksum
 
-    def doubtful_rows(self, max_seq_len: int | None) -> tuple[np.ndarray, np.ndarray]:
-        """The rows that lack an answer, and the others that `max_seq_len` might cut.
+    def rows_without_answer(self) -> np.ndarray:
+        """Those in which no turn is trained on, or one that is has no text."""
+        return np.asarray(self._rows.without_answer)
 
-        No row is tokenized: a token stands for at least one byte of text, and an exchange adds
-        no more than the shortest conversation has in all.
+    def most_tokens(self) -> np.ndarray:
+        """For each row a bound on its length, found without tokenizing it.
+
+        A token stands for at least one byte of text, and the markup of two turns is no longer
+        than the shortest conversation.
         """
-        without_answer = np.asarray(self._rows.without_answer)
-        may_be_cut = np.zeros(len(self), dtype=bool)
-        if max_seq_len:
-            shortest = _messages([("user", "a", False), ("assistant", "a", True)])
-            markup = len(self._tokenize({"messages": shortest})["tokens"])
-            exchanges = (np.asarray(self._rows.turn_counts) + 1) // 2
-            may_be_cut = np.asarray(self._rows.text_bytes) + exchanges * markup > max_seq_len
-            may_be_cut[without_answer] = False
-        return without_answer, np.flatnonzero(may_be_cut)
+        shortest = _messages([("user", "a", False), ("assistant", "a", True)])
+        markup = len(self._tokenize({"messages": shortest})["tokens"])
+        exchanges = (np.asarray(self._rows.turn_counts) + 1) // 2
+        return np.asarray(self._rows.text_bytes) + exchanges * markup
 
 
 class FileConversations(Conversations):
@@ -74,7 +73,9 @@ class FileConversations(Conversations):
                     self._rows.append(row_format.turns(row))
                 except ValueError as error:
                     kind = SettingError if isinstance(row, dict) else UnreadableRow
-                    raise kind(f"{path}, line {line}: {error}") from None
+                    shares_line = lines and lines[-1] == line
+                    row_number = f", row {len(lines)} (counted from 0)" if shares_line else ""
+                    raise kind(f"{path}, line {line}{row_number}: {error}") from None
                 lines.append(line)
         except UnreadableRow as error:
             raise SettingError((not lines and advice_for(path)) or str(error)) from None

@@ -4,6 +4,7 @@ import contextlib
 import csv
 import shlex
 from collections.abc import Sequence
+from importlib import import_module
 from pathlib import Path
 
 from torchtune_gradnorm.datasets.turns import ANSWER_KEYS, PROMPT_KEYS
@@ -47,10 +48,8 @@ def _csv(header: str) -> list[str]:
 
 
 def _parquet_columns(path: Path) -> list[str]:
-    from pyarrow import parquet
-
-    with contextlib.suppress(ValueError, OSError):
-        return parquet.read_schema(path).names
+    with contextlib.suppress(ValueError, OSError):  # pyarrow comes with torchtune.
+        return import_module("pyarrow.parquet").read_schema(path).names
     return []
 
 
