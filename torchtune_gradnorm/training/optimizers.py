@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from torchtune import training
 
 from torchtune_gradnorm.monitor.names import parameter_names
-from torchtune_gradnorm.parsing import is_unset
+from torchtune_gradnorm.parsing import is_unset, refusal
 from torchtune_gradnorm.training.checkpoint.fingerprint import EXECUTION_KEYS, TUNABLE_KEYS
 from torchtune_gradnorm.training.run import Run
 
@@ -28,6 +28,7 @@ class Optimizers:
             training.register_optim_in_bwd_hooks(model, dict(zip(trained, self.all, strict=True)))
         else:
             self.all = [run.build("optimizer", _by_mesh(trained))]
+        _refuse_schedule_free(run, self.all[0])
         first = next(iter(self._groups()))
         self._configured = {key: copy.deepcopy(first[key]) for key in TUNABLE_KEYS if key in first}
         self._start_schedule(0)
@@ -116,6 +117,16 @@ class Optimizers:
                 self._run.say(
                     f"Using the config's optimizer.{key}={now}, not the checkpoint's {before[key]}."
                 )
+
+
+def _refuse_schedule_free(run: Run, optimizer: Optimizer) -> None:
+    """Its `eval()` swaps in the weights to keep. Without that, we would save the wrong ones."""
+    if all(callable(getattr(optimizer, mode, None)) for mode in ("train", "eval")):
+        fix = (
+            "a schedule-free optimizer trains other weights than those to validate and save, "
+            "and these recipes do not swap them; use torch.optim.AdamW with an lr_scheduler."
+        )
+        raise refusal("optimizer", run.cfg.optimizer._component_, fix)
 
 
 def _parameters(optimizer: Optimizer) -> list[Tensor]:

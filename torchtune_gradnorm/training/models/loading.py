@@ -16,6 +16,7 @@ from torchtune.modules import TiedLinear, TransformerSelfAttentionLayer, common_
 from torchtune_gradnorm.monitor.names import parameter_names
 from torchtune_gradnorm.parsing import refusal
 from torchtune_gradnorm.training.checkpoint.checkpointer import load_weights, open_checkpointer
+from torchtune_gradnorm.training.models.hf_config import HF_CONFIG_KEY
 from torchtune_gradnorm.training.models.unpadded import allow_unpadded
 from torchtune_gradnorm.training.run import Run
 
@@ -47,6 +48,8 @@ def load_model(
         torch.device("meta" if world.mesh else world.device),
     ):
         model = run.build(key)
+        if hf_config := weights.get(HF_CONFIG_KEY):
+            hf_config.hold_to(model, key, run.cfg[key], run.say)
         if prepare:
             prepare(model)
     if peft.get_adapter_params(model) and not peft.get_adapter_state_dict(
