@@ -2,6 +2,7 @@
 
 import difflib
 import inspect
+import re
 from typing import Any
 
 from omegaconf import DictConfig, ListConfig
@@ -15,6 +16,8 @@ from torchtune_gradnorm.training.config.settings import COMPONENT_KEYS
 
 # An error from these is about the config. One from the user's own code needs its traceback.
 _LIBRARIES = ("torch.", "torchtune.", "torchao.", "bitsandbytes.", "torchtune_gradnorm.")
+_DATASET_BUILDERS = ("torchtune.datasets.", "torchtune_gradnorm.datasets.")
+_DATASET_KEY = re.compile(r"(?<![\w./])dataset(?=\.[\w.]+=|\.data_files\b)")
 
 
 def find(key: str, path: str) -> Any:
@@ -33,7 +36,14 @@ def refuse_unknown(cfg: DictConfig) -> None:
         section = cfg.get(key)
         for node in section if isinstance(section, ListConfig) else [section]:
             if isinstance(node, DictConfig) and "_component_" in node:
+                _refuse_streaming(key, node)
                 _refuse_unknown_keywords(key, node)
+
+
+def _refuse_streaming(key: str, node: DictConfig) -> None:
+    if node.get("streaming") and node._component_.startswith(_DATASET_BUILDERS):
+        fix = "a stream has no length or row numbers to plan and resume by; remove the key."
+        raise refusal(f"{key}.streaming", node.streaming, fix)
 
 
 def _refuse_unknown_keywords(key: str, node: DictConfig) -> None:
@@ -55,6 +65,8 @@ def build(key: str, node: Any, *args: Any, **kwargs: Any) -> Any:
         return config.instantiate(node, *args, **kwargs)
     except (OSError, ValueError, TypeError, ImportError) as error:
         is_ours = isinstance(error, SettingError)
+        if is_ours and key == "dataset_val":  # A builder cannot know which section it serves.
+            raise SettingError(_DATASET_KEY.sub(key, str(error))) from error
         if is_ours or not (isinstance(error, OSError) or node._component_.startswith(_LIBRARIES)):
             raise
         fix = "Correct that section"
