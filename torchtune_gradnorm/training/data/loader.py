@@ -15,7 +15,9 @@ from torchtune_gradnorm.training.config import components
 from torchtune_gradnorm.training.data.batch import Batch
 from torchtune_gradnorm.training.data.digest import digest
 from torchtune_gradnorm.training.data.prefetch import Prefetcher, Sample
+from torchtune_gradnorm.training.data.row_checks import check_rows
 from torchtune_gradnorm.training.data.rows import PackedRows, is_pack
+from torchtune_gradnorm.training.data.stock_tokenizers import corrected
 from torchtune_gradnorm.training.progress import Progress
 from torchtune_gradnorm.training.randomness import draws_random_numbers
 from torchtune_gradnorm.training.run import Run
@@ -63,7 +65,7 @@ class Data:
         self, run: Run, *, ignore_index: int = CROSS_ENTROPY_IGNORE_IDX, pairs: bool = False
     ) -> None:
         self._run, self.ignore_index, self._pairs = run, ignore_index, pairs
-        self.tokenizer = run.build("tokenizer")
+        self.tokenizer = corrected(run.build("tokenizer"))
         self.train = self._load("dataset")
         self.validation = (
             None if is_unset(run.cfg.get("dataset_val")) else self._load("dataset_val")
@@ -104,6 +106,7 @@ class Data:
             dataset = ConcatDataset([components.build(key, s, self.tokenizer) for s in section])
         else:
             dataset = self._run.build(key, self.tokenizer)
+        check_rows(self._run, key, dataset, self.tokenizer)
         if not len(dataset):
             raise SettingError(f"{key} has no samples: check its source, split and filter.")
         return dataset
