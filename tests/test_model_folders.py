@@ -15,19 +15,11 @@ from torchtune_gradnorm.training.models.hf_config import HFConfig
 
 from runs import LORA, TIED, attempt, train
 
-NAMES = [
-    "model_type",
-    "num_hidden_layers",
-    "hidden_size",
-    "num_attention_heads",
-    "num_key_value_heads",
-    "intermediate_size",
-    "vocab_size",
-    "rms_norm_eps",
-    "rope_theta",
-    "tie_word_embeddings",
-    "hidden_act",
-]
+NAMES = (
+    *("model_type", "num_hidden_layers", "hidden_size", "num_attention_heads"),
+    *("num_key_value_heads", "intermediate_size", "vocab_size", "rms_norm_eps"),
+    *("rope_theta", "tie_word_embeddings", "hidden_act"),
+)
 BANDS = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
 
 

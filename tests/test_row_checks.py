@@ -139,6 +139,18 @@ def test_a_run_with_qwen2s_tokenizer_trains_the_end_token(tmp_path):
 TABLE = pandas.DataFrame({"Question": ["One?", "Two, too?"] * 2, "answer": ["None", "b"] * 2})
 
 
+@pytest.fixture(scope="module")
+def table_as_json(tmp_path_factory):
+    """A config with our ChatML tokenizer, and its first loss on `TABLE` as JSON Lines."""
+    folder = tmp_path_factory.mktemp("table")
+    byte_level_bpe().save(str(folder / "tokenizer.json"))
+    tokenizer = {"_component_": "torchtune_gradnorm.tokenizer.ChatMLTokenizer"}
+    changes = {"tokenizer": tokenizer | {"path": str(folder / "tokenizer.json")}}
+    changes |= {"model": TIED | {"vocab_size": 300}}
+    rows = section(write_lines(folder, *TABLE.to_dict("records")))
+    return changes, train(folder, dataset=rows, **changes).metrics[0]["loss"]
+
+
 @pytest.mark.parametrize(
     ("name", "write"),
     [
@@ -148,21 +160,24 @@ TABLE = pandas.DataFrame({"Question": ["One?", "Two, too?"] * 2, "answer": ["Non
         ("rows.txt", lambda path: path.write_text("[1] the\nthe answers\n" * 2)),
     ],
 )
-def test_the_overrides_in_the_refusal_of_another_format_work(tmp_path, name, write):
+def test_the_overrides_in_the_refusal_of_another_format_work(tmp_path, table_as_json, name, write):
     write(tmp_path / name)
-    byte_level_bpe().save(str(tmp_path / "tokenizer.json"))
-    tokenizer = {"_component_": "torchtune_gradnorm.tokenizer.ChatMLTokenizer"}
-    changes = {"tokenizer": tokenizer | {"path": str(tmp_path / "tokenizer.json")}}
-    changes |= {"model": TIED | {"vocab_size": 300}, "dataset": section(tmp_path / name)}
+    changes, loss = table_as_json
+    changes = changes | {"dataset": section(tmp_path / name)}
     with pytest.raises(SettingError, match="not JSON") as refusal:
         jsonl_dataset(AsciiTokenizer(), data_files=str(tmp_path / name))
     overrides = shlex.split(str(refusal.value).partition("so add: ")[2])
     run = train(tmp_path, overrides=[*overrides, f"dataset.cache_dir={tmp_path}"], **changes)
     assert run.steps == [1]
-    if name != "rows.txt":
-        rows = write_lines(tmp_path, *TABLE.to_dict("records"))
-        as_json = train(tmp_path / "json", **changes | {"dataset": section(rows)})
-        assert run.metrics[0]["loss"] == as_json.metrics[0]["loss"]
+    assert (run.metrics[0]["loss"] == loss) == (name != "rows.txt")
+
+
+def test_a_table_that_torchtune_cannot_read_is_refused_in_one_line(tmp_path):
+    (tmp_path / "rows.csv").write_text("input,output\na,b\nc,d,e,f\n")
+    node = {"_component_": "torchtune.datasets.instruct_dataset", "source": "csv"}
+    node |= {"data_files": str(tmp_path / "rows.csv"), "cache_dir": str(tmp_path)}
+    with pytest.raises(SettingError, match=r"^dataset: .*line 3"):
+        components.build("dataset", OmegaConf.create(node), AsciiTokenizer())
 
 
 def test_a_compressed_file_is_named_as_one(tmp_path):

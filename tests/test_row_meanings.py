@@ -131,25 +131,29 @@ def test_a_field_can_be_passed_over_or_named(tmp_path):
 
 KEYS = st.sampled_from(
     [
-        "messages",
-        "conversations",
-        "role",
-        "content",
-        "from",
-        "value",
-        "prompt",
-        "answer",
-        "instruction",
-        "input",
-        "history",
-        "system",
-        "context",
-        "weight",
-        "mask",
-        "label",
-        "type",
-        "text",
-        "tools",
+        *(
+            "messages",
+            "conversations",
+            "role",
+            "content",
+            "from",
+            "value",
+            "prompt",
+            "answer",
+            "instruction",
+        ),
+        *(
+            "input",
+            "history",
+            "system",
+            "context",
+            "weight",
+            "mask",
+            "label",
+            "type",
+            "text",
+            "tools",
+        ),
     ]
 )
 ANYTHING = st.recursive(

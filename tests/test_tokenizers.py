@@ -94,6 +94,12 @@ def test_another_kind_of_tokenizer_is_refused(tmp_path, content, words):
         ChatMLTokenizer(str(tmp_path / "tokenizer.json"))
 
 
+def test_an_image_is_not_dropped(folder):
+    messages = exchange([{"type": "image", "content": None}], "the")
+    with pytest.raises(ValueError, match="has an image"):
+        ChatMLTokenizer(str(folder / "bytes.json")).tokenize_messages(messages)
+
+
 @pytest.fixture(params=[qwen2_tokenizer, qwen2_5_tokenizer])
 def qwen(request, folder):
     files = str(folder / "vocab.json"), str(folder / "merges.txt")

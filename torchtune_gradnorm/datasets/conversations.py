@@ -50,8 +50,12 @@ class Conversations:
         """
         shortest = _messages([("user", "a", False), ("assistant", "a", True)])
         markup = len(self._tokenize({"messages": shortest})["tokens"])
-        exchanges = (np.asarray(self._rows.turn_counts) + 1) // 2
-        return np.asarray(self._rows.text_bytes) + exchanges * markup
+        bounds = np.array(self._rows.turn_counts, dtype=np.uint32)
+        bounds += 1  # In place, because a copy can be a tenth of a file of short rows.
+        bounds //= 2
+        bounds *= markup
+        bounds += np.asarray(self._rows.text_bytes)
+        return bounds
 
 
 class FileConversations(Conversations):
@@ -66,7 +70,7 @@ class FileConversations(Conversations):
         return self._places
 
     def _read(self, path: Path, row_format: RowFormat) -> np.ndarray:
-        lines = array("I")
+        lines = array("i")
         try:
             for line, row in read_rows(path):
                 try:
@@ -81,7 +85,7 @@ class FileConversations(Conversations):
             raise SettingError((not lines and advice_for(path)) or str(error)) from None
         if not lines:
             raise SettingError(f"{path} has no rows: fill it, or correct dataset.data_files.")
-        return np.asarray(lines, dtype=np.int64 if lines[-1] >= 2**31 else np.int32)
+        return np.asarray(lines)
 
 
 def _messages(turns: list[Turn]) -> list[Message]:

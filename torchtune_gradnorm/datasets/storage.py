@@ -8,6 +8,7 @@ from array import array
 from torchtune_gradnorm.datasets.turns import Turn
 
 _BLOCK_BYTES = 16_384  # Larger blocks compress little better, and each read unpacks a whole one.
+_MOST_TURNS = 2**16 - 1
 
 
 class CompressedRows:
@@ -15,13 +16,13 @@ class CompressedRows:
 
     Attributes:
         text_bytes: For each row, the size of its text in UTF-8.
-        turn_counts: For each row, how many turns it has.
+        turn_counts: For each row, how many turns it has, up to 65,535.
         without_answer: The rows in which no turn is trained on, or one that is has no text.
         checksum: Of all rows.
     """
 
     def __init__(self) -> None:
-        self.text_bytes, self.turn_counts, self.without_answer = array("I"), array("I"), array("I")
+        self.text_bytes, self.turn_counts, self.without_answer = array("I"), array("H"), array("I")
         self.checksum = 0
         self._blocks: list[bytes] = []
         self._block_starts = array("I", [0])
@@ -34,7 +35,7 @@ class CompressedRows:
             self.without_answer.append(len(self))
         size = sum([len(text.encode()) for _, text, _ in turns])
         self.text_bytes.append(size)
-        self.turn_counts.append(len(turns))
+        self.turn_counts.append(min(len(turns), _MOST_TURNS))
         # Checkpoints store this, so a turn with the usual mask must keep counting as a pair.
         counted = [turn[:2] if turn[2] == (turn[0] == "assistant") else turn for turn in turns]
         self.checksum = zlib.crc32(ascii(counted).encode(), self.checksum)

@@ -75,6 +75,11 @@ def build(key: str, node: Any, *args: Any, **kwargs: Any) -> Any:
         elif key.endswith(("tokenizer", "checkpointer")) and _is_about_missing_file(error):
             fix += ", or run `tune download`"
         raise SettingError(f"{key}: {one_line(error).rstrip('.')}. {fix}.") from error
+    except Exception as error:
+        if type(error).__module__ != "datasets.exceptions":
+            raise
+        cause = one_line(error.__cause__ or error).rstrip(".")
+        raise SettingError(f"{key}: {cause}. Correct that section or its file.") from error
 
 
 def _is_about_missing_file(error: Exception) -> bool:

@@ -90,8 +90,9 @@ class _RowChecks:
                 )
 
     def findings(self) -> Iterator[str]:
-        doubtful = np.arange(len(self._rows))
-        if self._most_tokens is not None:
+        if self._most_tokens is None:
+            doubtful = np.arange(len(self._rows))
+        else:
             may_be_cut = np.flatnonzero(self._most_tokens > (self._limit or np.inf))
             doubtful = np.union1d(may_be_cut, self._rows.rows_without_answer())
         found, looked_at = defaultdict(list), 0
@@ -130,7 +131,7 @@ class _RowChecks:
         except Exception as error:
             raise SettingError(
                 f"{self._key}: {self._name([index])} cannot be read ({type(error).__name__}: "
-                f"{one_line(error)}): check the column names, and that each of its cells is text."
+                f"{one_line(error)}): check the column names, and for empty or numeric cells."
             ) from error
         finally:
             if limit != self._limit:
