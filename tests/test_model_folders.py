@@ -85,6 +85,15 @@ def test_a_builder_with_no_argument_for_the_base_takes_the_folders():
     assert torch.equal(*(model.layers[1].attn.pos_embeddings.cache for model in (ours, wanted)))
 
 
+def test_a_builder_with_no_argument_for_the_epsilon_takes_the_folders():
+    section, stated = {"_component_": "torchtune.models.gemma.gemma_2b"}, STOCK["gemma/2B_full"]
+    model, [line] = hold(section, stated | {"rms_norm_eps": 1e-3})
+    assert "Using rms_norm_eps=0.001" in line
+    assert {module.eps for module in model.modules() if hasattr(module, "eps")} == {1e-3}
+    with pytest.raises(SettingError, match="num_hidden_layers=3: use a builder"):
+        hold(section, stated | {"num_hidden_layers": 3})
+
+
 @pytest.mark.parametrize(
     ("change", "ours", "theirs"),
     [

@@ -136,7 +136,7 @@ def test_a_run_with_qwen2s_tokenizer_trains_the_end_token(tmp_path):
     assert limited.metrics[0]["loss"] == free.metrics[0]["loss"]
 
 
-TABLE = pandas.DataFrame({"Question": ["One?", "Two, too?"] * 2, "answer": ["None", "b"] * 2})
+TABLE = pandas.DataFrame({"Question": ["None", "Two, too?"] * 2, "answer": ["1.50", "2"] * 2})
 
 
 @pytest.fixture(scope="module")

@@ -62,7 +62,7 @@ def build(key: str, node: Any, *args: Any, **kwargs: Any) -> Any:
     if not isinstance(node, DictConfig) or "_component_" not in node:
         raise SettingError(f"{key} has no _component_: add {key}._component_=DOTTED.PATH.")
     try:
-        return config.instantiate(node, *args, **kwargs)
+        return config.instantiate(node, *args, **_csv_as_text(node) | kwargs)
     except (OSError, ValueError, TypeError, ImportError) as error:
         is_ours = isinstance(error, SettingError)
         if is_ours and key == "dataset_val":  # A builder cannot know which section it serves.
@@ -80,6 +80,14 @@ def build(key: str, node: Any, *args: Any, **kwargs: Any) -> Any:
             raise
         cause = one_line(error.__cause__ or error).rstrip(".")
         raise SettingError(f"{key}: {cause}. Correct that section or its file.") from error
+
+
+def _csv_as_text(node: DictConfig) -> dict[str, Any]:
+    """pandas would read a column of answers such as 1.50 as numbers, which no message takes."""
+    is_csv = node._component_.startswith(_DATASET_BUILDERS) and node.get("source") == "csv"
+    if not is_csv or "converters" in node or not isinstance(node.get("column_map"), DictConfig):
+        return {}
+    return {"converters": dict.fromkeys(node.column_map.values(), str)}
 
 
 def _is_about_missing_file(error: Exception) -> bool:

@@ -79,15 +79,16 @@ class HFConfig:
         differing = [name for name in built if not _same(built[name], stated.get(name))]
         arguments = inspect.signature(components.find(key, section._component_)).parameters
         # Stock's Phi-4 and LoRA Code Llama have the wrong base, and no argument to correct it.
-        is_fixed = section._component_.startswith("torchtune.") and "rope_base" not in arguments
-        if differing == ["rope_theta"] and is_fixed:
-            say(
-                f"Using rope_theta={stated['rope_theta']} from {self.path}, not the "
-                f"{built['rope_theta']} of {section._component_}."
-            )
-            for rope in _ropes(decoder):
-                rope.base = stated["rope_theta"]
-                rope.rope_init()
+        if section._component_.startswith("torchtune.") and all(
+            name in ("rope_theta", "rms_norm_eps") and _ARGUMENTS[name] not in arguments
+            for name in differing
+        ):
+            for name in differing:
+                _set_constant(decoder, name, stated[name])
+                say(
+                    f"Using {name}={stated[name]} from {self.path}, not the {built[name]} of "
+                    f"{section._component_}."
+                )
         elif differing:
             ours = {name: _ARGUMENTS.get(name, name) for name in differing}
             fix = "use a builder that fits this model, or another folder"
@@ -147,6 +148,16 @@ def _built(model: TransformerDecoder) -> dict[str, Any]:
         if type(rope).__module__.startswith("torchtune."):
             built["rope_scaling"] = "llama3" if built["rope_scaling.factor"] != 1 else "none"
     return built
+
+
+def _set_constant(model: TransformerDecoder, name: str, value: float) -> None:
+    if name == "rope_theta":
+        for rope in _ropes(model):
+            rope.base = value
+            rope.rope_init()
+    else:
+        for norm in (module for module in model.modules() if type(module) is type(model.norm)):
+            norm.eps = value
 
 
 def _ropes(model: nn.Module) -> list[Any]:
