@@ -50,6 +50,15 @@ class PackedRows:
 
     @functools.cached_property
     def _rows_before(self) -> list[int]:
-        packs = self._packs
-        starts = (int((packs[i]["input_pos"] == 0).sum()) for i in range(len(packs)))
-        return [0, *itertools.accumulate(starts)]
+        return [0, *itertools.accumulate(_rows_started(self._packs))]
+
+
+def _rows_started(packs: Any) -> Iterator[int]:
+    """How many rows begin in each pack."""
+    if isinstance(packs, ConcatDataset):
+        for part in packs._datasets:
+            yield from _rows_started(part)
+    elif hasattr(packs, "first_rows"):  # Our own, which would be tokenized again if they were read.
+        yield from (end - start for start, end in itertools.pairwise(packs.first_rows))
+    else:
+        yield from (int((packs[i]["input_pos"] == 0).sum()) for i in range(len(packs)))
