@@ -2,10 +2,7 @@
 
 from typing import Any
 
-from torch import Tensor
-
 from torchtune_gradnorm.monitor.parameter_gradients import ParameterGradients
-from torchtune_gradnorm.monitor.reduce.sums import local_sums, unscaled
 from torchtune_gradnorm.parsing import refusal
 
 
@@ -19,9 +16,6 @@ class TrainerGradients(ParameterGradients):
             raise refusal("optim", trainer.args.optim.value, fix)
         # The Trainer clips by the norm of the whole model, whether its optimizer holds all or not.
         super().__init__(trainer.model, [trainer.optimizer], whole_model=True)
-
-    def local_sums(self, detail: bool) -> Tensor:
-        return unscaled(local_sums(self._local_gradients(), detail=detail), self.loss_scale())
 
     def skip(self) -> None:
         if not self._scaler:  # A loss scaler must see the overflow, and then skips by itself.

@@ -13,7 +13,7 @@ from torchtune_gradnorm.errors import SettingError
 from torchtune_gradnorm.monitor import wrappers
 from torchtune_gradnorm.monitor.reduce.devices import numbers_to_device
 from torchtune_gradnorm.monitor.reduce.shards import local_values_as, scale_
-from torchtune_gradnorm.monitor.reduce.sums import local_sums
+from torchtune_gradnorm.monitor.reduce.sums import local_sums, unscaled
 from torchtune_gradnorm.monitor.source import GradientSource, OptimizerState
 from torchtune_gradnorm.monitor.watched import WatchedParameters
 
@@ -54,12 +54,23 @@ class ParameterGradients(GradientSource):
         return self._scaler.scale(torch.ones((), device=self.device)) if self._scaler else None
 
     def local_sums(self, detail: bool) -> Tensor:
-        for optimizer in self._unwrapped if self._scaler else ():
-            assert self._scaler
-            # The loop may have unscaled them already, which a scaler allows only once.
-            if self._scaler._per_optimizer_states[id(optimizer)]["stage"] is OptState.READY:
-                self._scaler.unscale_(optimizer)
+        if self._wrappers_scaler and self._still_scaled() == self._unwrapped:
+            # Each wrapper's `step()` will unscale, and a second time would fail or shrink them.
+            return unscaled(local_sums(self._local_gradients(), detail=detail), self.loss_scale())
+        self._unscale()
         return local_sums(self._local_gradients(), detail=detail)
+
+    def _still_scaled(self) -> list[Optimizer]:
+        """The loop may have unscaled the gradients already, which a scaler allows only once."""
+        if not self._scaler:
+            return []
+        states = self._scaler._per_optimizer_states
+        return [o for o in self._unwrapped if states[id(o)]["stage"] is OptState.READY]
+
+    def _unscale(self) -> None:
+        for optimizer in self._still_scaled():
+            assert self._scaler
+            self._scaler.unscale_(optimizer)
 
     def _local_gradients(self) -> list[Tensor | None]:
         gradients = [tensor.grad for tensor in self._watched.tensors]
@@ -73,6 +84,7 @@ class ParameterGradients(GradientSource):
     def skip(self) -> None:
         """The caller leaves out `optimizer.step()`, in which a wrapper would update its scaler."""
         if self._wrappers_scaler:
+            self._unscale()  # This is where it notes an overflow.
             self._wrappers_scaler.update()
             for optimizer in self._optimizers:
                 vars(optimizer)["_is_overflow"] = True  # Accelerate holds its schedule back then.
