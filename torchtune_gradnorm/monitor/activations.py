@@ -52,6 +52,7 @@ class ActivationStats:
         self._blocks = _blocks(model)
         _refuse_unfit(model, list(self._blocks), ranks)
         self._decoder = next((m for m in model.modules() if _is_causal_lm(m)), None)
+        model = _network(model, self._blocks)
 
         # Functions and not methods, so that a deep copy of the model does not copy us.
         def begin(module: nn.Module, _args: Any, keywords: Any) -> None:
@@ -224,6 +225,16 @@ def _blocks(model: nn.Module) -> dict[str, nn.Module]:
         if is_member and module not in blocks.values():
             blocks.setdefault(name, module)
     return blocks
+
+
+def _network(model: nn.Module, blocks: Mapping[str, nn.Module]) -> nn.Module:
+    """What a pass calls. A LightningModule's `training_step` may go past its own `forward`."""
+    if hasattr(model, "training_step"):
+        for child in model.children():
+            is_list = isinstance(child, nn.ModuleList | nn.ModuleDict)
+            if not is_list and set(blocks.values()) <= set(child.modules()):
+                return child
+    return model
 
 
 def _refuse_unfit(model: nn.Module, blocks: list[str], ranks: Ranks) -> None:
