@@ -44,7 +44,7 @@ def attach(trainer: Trainer, **options: Any) -> None:
     Raises:
         SettingError: Here or in `train()`, for a set-up that cannot give exact values.
     """
-    if any(isinstance(other, _GradCallback) for other in trainer.callback_handler.callbacks):
+    if callback_of(trainer):
         raise SettingError("This trainer is already attached: give all options in one call.")
     refuse_unfit(trainer, options)
 
@@ -56,6 +56,12 @@ def attach(trainer: Trainer, **options: Any) -> None:
     # No callback event sees the gradient before clipping, or a failure, or can add to the log.
     for name in ("train", "get_train_dataloader", "training_step", "log"):
         setattr(trainer, name, functools.partial(getattr(callback, name), getattr(trainer, name)))
+
+
+def callback_of(trainer: Trainer) -> "_GradCallback | None":
+    """Ours, if `trainer` is attached."""
+    callbacks = trainer.callback_handler.callbacks
+    return next((callback for callback in callbacks if isinstance(callback, _GradCallback)), None)
 
 
 def _print_without_layers(on_log: Callable[..., Any], *args: Any, logs: Any, **rest: Any) -> Any:
