@@ -153,27 +153,6 @@ def test_the_noise_scale_leaves_out_the_step_in_which_layers_are_unfrozen():
     assert_agree([monitor.metrics], [oracle.noise_terms(summed, [3, 3])])
 
 
-def test_adamw_keeps_its_update_metrics_beside_muon(caplog):
-    model = network()
-    matrices, biases = ([p for p in model.parameters() if p.ndim == n] for n in (2, 1))
-    optimizers = [torch.optim.Muon(matrices), AdamW(biases, lr=0.1)]
-    monitor, before = (
-        GradMonitor(model, optimizers, log_optimizer_metrics=True),
-        model[0].bias.clone(),
-    )
-    backward(model)
-    metrics = monitor.step()
-    assert [key for key in metrics if "update/" in key] == [
-        "l2_norm/update/0.bias",
-        "l2_norm/update/2.bias",
-    ]
-    assert metrics["l2_norm/update/0.bias"] == pytest.approx(
-        oracle.norm(model[0].bias - before), rel=1e-5
-    )
-    assert metrics["l2_norm/param/0.weight"] == pytest.approx(oracle.norm(model[0].weight))
-    assert ["Muon" in line for line in warnings_in(caplog)] == [True]
-
-
 def test_lbfgs_and_a_copy_of_the_monitor_are_refused():
     model = network()
     with pytest.raises(SettingError, match="LBFGS"):

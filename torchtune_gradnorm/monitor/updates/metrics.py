@@ -5,13 +5,15 @@ import logging
 
 import torch
 from torch import Tensor
+from torch.optim import Muon
 
 from torchtune_gradnorm.monitor.names import Layers
-from torchtune_gradnorm.monitor.reduce.devices import numbers_to_device, summing_device
+from torchtune_gradnorm.monitor.reduce.devices import numbers_to_device, summing_device, to_device
 from torchtune_gradnorm.monitor.reduce.index import ParameterIndex
 from torchtune_gradnorm.monitor.reduce.ranks import Ranks
 from torchtune_gradnorm.monitor.reduce.shards import local_values
 from torchtune_gradnorm.monitor.source import OptimizerState
+from torchtune_gradnorm.monitor.updates.muon import muon_sums
 from torchtune_gradnorm.monitor.updates.rules import Rule, has_rule, moment_key, rule_for
 from torchtune_gradnorm.monitor.updates.sums import (
     COLUMNS,
@@ -34,7 +36,7 @@ class UpdateMetrics:
 
     def __init__(self, ranks: Ranks, *, is_logged: bool) -> None:
         self._ranks, self._is_logged = ranks, is_logged
-        self._has_explained = not is_logged
+        self._explained: set[str] = set()
 
     @torch.no_grad()
     def measure(
@@ -69,6 +71,7 @@ class UpdateMetrics:
         stepped = set(map(id, itertools.compress(state.weights, state.stepped)))
         rules: list[Rule] = []
         rule_rows: list[int] = []
+        muon_rows: dict[int, Tensor] = {}
         moments: dict[int, Tensor | None] = {}
         flags = [0.0] * (2 * len(row_of))
         for optimizer in state.optimizers:
@@ -78,7 +81,9 @@ class UpdateMetrics:
                 if not is_known:
                     self._explain(type(optimizer).__name__, has_moment=bool(key))
                 ruled = [p for p in group["params"] if id(p) in stepped] if is_known else []
-                if ruled:
+                if type(optimizer) is Muon:
+                    muon_rows |= {row_of[id(p)]: muon_sums(p, optimizer, group) for p in ruled}
+                elif ruled:
                     rules.append(rule_for(ruled, optimizer, group))
                     rule_rows += [row_of[id(p)] for p in ruled]
                 if key and len(ruled) == len(group["params"]):
@@ -92,7 +97,9 @@ class UpdateMetrics:
         sums = torch.zeros(len(row_of), COLUMNS, dtype=torch.float64, device=device)
         if rules:
             sums[numbers_to_device(rule_rows, device, torch.long)] = update_sums(rules, device)
-        if rows := sorted(set(range(len(row_of))).difference(rule_rows)):
+        for row, own in muon_rows.items():
+            sums[row] = to_device(own, device)
+        if rows := sorted(set(range(len(row_of))).difference(rule_rows, muon_rows)):
             sums[numbers_to_device(rows, device, torch.long)] = norm_sums(
                 [local_values(state.weights[row]) for row in rows],
                 [None if (m := moments.get(row)) is None else local_values(m) for row in rows],
@@ -101,8 +108,8 @@ class UpdateMetrics:
         return sums, numbers_to_device(flags, device).view(-1, 2)
 
     def _explain(self, optimizer: str, *, has_moment: bool) -> None:
-        if self._ranks.is_rank_zero and not self._has_explained:
-            self._has_explained = True
+        if self._is_logged and self._ranks.is_rank_zero and optimizer not in self._explained:
+            self._explained.add(optimizer)
             logger.warning(
                 f"log_optimizer_metrics: the parameters of {optimizer} get no "
                 f"{'update' if has_moment else 'moment and update'} metrics, because only a copy "

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.optim import SGD, Adam, AdamW, Optimizer
+from torch.optim import SGD, Adam, AdamW, Muon, Optimizer
 
 from torchtune_gradnorm.monitor.reduce.shards import local_values
 
@@ -19,7 +19,8 @@ class Rule(NamedTuple):
 
         u = lr exp_avg / (1 - beta1^t) / (sqrt(exp_avg_sq / (1 - beta2^t)) + eps)
 
-    or, for SGD, u = lr times its momentum buffer or gradient. So the whole update is
+    or u = lr times SGD's momentum buffer or gradient, or Muon's orthogonalised direction. So the
+    whole update is
 
         w0 - w = u + (w + u) lr decay / (1 - lr decay)
 
@@ -37,6 +38,11 @@ class Rule(NamedTuple):
 def has_rule(optimizer: Optimizer, group: Group, *, has_gradients: bool) -> bool:
     if any(map(Tensor.is_complex, group["params"])):
         return False
+    if type(optimizer) is Muon:
+        if group["nesterov"]:
+            return has_gradients
+        # There Muon rescales a bf16 buffer in place, so the step's own input is gone.
+        return all(p.dtype != torch.bfloat16 for p in group["params"])
     if type(optimizer) is not SGD:
         return type(optimizer) in (Adam, AdamW)  # A subclass may step in its own way.
     if group["nesterov"] or any(p.grad is not None and p.grad.is_sparse for p in group["params"]):
@@ -48,6 +54,8 @@ def moment_key(optimizer: Optimizer, group: Group) -> str | None:
     """Where the state keeps the first moment in full precision, if it does."""
     if type(optimizer) is SGD:
         return "momentum_buffer" if group["momentum"] else None
+    if type(optimizer) is Muon:
+        return "momentum_buffer"
     adam_like = (Adam, AdamW, torch.optim.NAdam, torch.optim.RAdam, torch.optim.Adamax)
     return "exp_avg" if type(optimizer) in adam_like else None
 
