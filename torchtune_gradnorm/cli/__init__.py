@@ -15,7 +15,11 @@ _RUN_HELP = "a run's output_dir, or one of its record files"
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    arguments = _parser().parse_args(argv)
+    words = list(sys.argv[1:] if argv is None else argv)
+    # Versions of argparse differ in which `--` they drop, and a command must stay as typed.
+    is_attach = words[:1] == ["attach"] and words[1:2] not in (["-h"], ["--help"])
+    arguments = _parser().parse_args(words[:1] if is_attach else words)
+    arguments.words = words[1:]
     try:
         lines, status = arguments.run(arguments)
     except (GradnormError, OSError) as error:
@@ -25,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         print(line, file=sys.stderr)
         sys.exit(2)
     try:
-        print("\n".join(map(printable, lines)), flush=True)
+        print("".join(f"{printable(line)}\n" for line in lines), end="", flush=True)
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     if status:
@@ -65,6 +69,14 @@ def _parser() -> argparse.ArgumentParser:
     samples.add_argument("--top", metavar="N", default="10", help="how many to list (10)")
     samples.add_argument("--json", action="store_true", help="print one JSON list")
     samples.set_defaults(run=_samples)
+    attach = commands.add_parser(
+        "attach",
+        usage="gradnorm attach [KEY=VALUE ...] -- COMMAND ...",
+        help="run a command, and monitor each Hugging Face Trainer in it",
+        description="Run COMMAND, and attach to every Hugging Face Trainer that it or its ranks "
+        "train with. Each KEY is one of the monitor's, such as log_layer_norms.",
+    )
+    attach.set_defaults(run=_attach)
     return parser
 
 
@@ -101,3 +113,9 @@ def _samples(arguments: argparse.Namespace) -> tuple[list[str], int]:
 
     top = whole_number("--top", arguments.top)
     return sample_lines(arguments.folder.expanduser(), top, as_json=arguments.json), 0
+
+
+def _attach(arguments: argparse.Namespace) -> tuple[list[str], int]:
+    from torchtune_gradnorm.cli.attach import run_attached
+
+    return [], run_attached(arguments.words)
