@@ -118,8 +118,8 @@ def _cases(folder, is_alone):
             with pytest.raises(SettingError, match=f"log_noise_scale=True: {method.upper()}"):
                 attach(build_trainer(folder, method), log_noise_scale=True)
     if is_alone:
-        learning = {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 1}
-        learning |= {"max_steps": 40, "learning_rate": 3e-3, "save_strategy": "no"}
+        learning = {"per_device_train_batch_size": 16, "gradient_accumulation_steps": 1}
+        learning |= {"max_steps": 40, "learning_rate": 1e-2, "max_grad_norm": 1, "save_steps": 40}
         runs["learning"] = train(folder / "learning", "grpo", {"on_divergence": "stop"}, **learning)
         os.chdir(folder)
         scope = {"model": build_model(lora=False), "tokenizer": tokenizer()}
