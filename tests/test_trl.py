@@ -56,7 +56,12 @@ def low_tokens(completion_ids, **_):
     return [sum(token < 40 for token in ids) for ids in completion_ids]
 
 
-def build_trainer(folder, method, bad=None, **arguments):
+def brevity(completion_ids, **_):
+    """As answers grow short, their lengths differ more, and that makes GRPO's loss rise."""
+    return [-len(ids) for ids in completion_ids]
+
+
+def build_trainer(folder, method, bad=None, reward=low_tokens, **arguments):
     """`bad` is a step whose loss is NaN on the last rank. A step has eight samples."""
     import trl
 
@@ -71,7 +76,7 @@ def build_trainer(folder, method, bad=None, **arguments):
     if method == "dpo":
         parts = {"ref_model": build_model(lora=False)}
     elif method == "grpo":
-        parts = {"reward_funcs": low_tokens}
+        parts = {"reward_funcs": reward}
         settings |= {"num_generations": 4, "max_completion_length": 4}
 
     class Troubled(getattr(trl, f"{method.upper()}Trainer")):
@@ -118,8 +123,9 @@ def _cases(folder, is_alone):
             with pytest.raises(SettingError, match=f"log_noise_scale=True: {method.upper()}"):
                 attach(build_trainer(folder, method), log_noise_scale=True)
     if is_alone:
-        learning = {"per_device_train_batch_size": 16, "gradient_accumulation_steps": 1}
-        learning |= {"max_steps": 40, "learning_rate": 1e-2, "max_grad_norm": 1, "save_steps": 40}
+        learning = {"per_device_train_batch_size": 32, "gradient_accumulation_steps": 1}
+        learning |= {"max_steps": 36, "learning_rate": 3e-3, "max_grad_norm": 1, "save_steps": 36}
+        learning |= {"reward": brevity, "max_completion_length": 12}
         runs["learning"] = train(folder / "learning", "grpo", {"on_divergence": "stop"}, **learning)
         os.chdir(folder)
         scope = {"model": build_model(lora=False), "tokenizer": tokenizer()}
@@ -203,11 +209,14 @@ def test_a_nan_is_skipped_and_still_counted_after_a_resume(runs, ranks, method):
     assert all(weight.isfinite().all() for weight in run.weights.values())
 
 
-def test_grpo_that_learns_is_healthy(runs):
+def test_grpo_that_learns_is_healthy_although_its_loss_rises(runs):
     run = runs[1][0]["learning"]
-    rewards = [step["reward"] for step in run.history]
-    assert sum(rewards[-8:]) > 1.5 * sum(rewards[:8])
-    assert verdict_on(History.load(run.folder)).name == "healthy"
+    rewards, losses = ([step[key] for step in run.history] for key in ("reward", "loss"))
+    assert sum(rewards[-8:]) > 0.7 * sum(rewards[:8])
+    assert min(losses) > 0 and max(losses) > 3 * losses[0]
+    verdict = verdict_on(History.load(run.folder))
+    assert (verdict.name, verdict.evidence.split(" went")[0]) == ("healthy", "The reward")
+    assert [step["reward"] for step in stored(run.folder).metrics] == rewards
 
 
 def test_the_docs_example(runs):

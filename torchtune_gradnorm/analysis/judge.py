@@ -253,7 +253,7 @@ class Judge:
 
     def _overfitted(self) -> Verdict | None:
         seen = self._seen
-        if seen.best_validation is None or seen.last_validation is None:
+        if seen.best_validation is None or seen.last_validation is None or self._reward.recent:
             return None
         (step, best), last = seen.best_validation, seen.last_validation
         if best < 0 or last <= best + max(best / 2, seen.first_validation / 4):

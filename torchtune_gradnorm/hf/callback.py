@@ -14,6 +14,7 @@ from torchtune_gradnorm.hf.gradients import TrainerGradients
 from torchtune_gradnorm.hf.micro_batches import add_micro_batch
 from torchtune_gradnorm.hf.refusals import refuse_unfit
 from torchtune_gradnorm.hf.replay import cannot_replay, replay_of
+from torchtune_gradnorm.hf.rewards import reward_metrics
 from torchtune_gradnorm.hf.sample_ids import number_samples
 from torchtune_gradnorm.hf.samples import StepSamples
 from torchtune_gradnorm.monitor import GradientSource, GradMonitor, Mean, StepResult
@@ -170,6 +171,7 @@ class _GradCallback(TrainerCallback):
         if loss is not None and isinstance(self._targets, Tensor):  # With none, the loss is 0 / 0.
             has_targets = self._targets.to(loss.device).sum() > 0
             means["loss"] = Mean(loss.where(has_targets, 0), has_targets.float())
+        means |= reward_metrics(self._trainer)
         return self.monitor.before_step({k: v for k, v in means.items() if v is not None})
 
     def _after_step(self) -> StepResult:
