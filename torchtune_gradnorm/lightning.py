@@ -99,7 +99,10 @@ class GradMonitorCallback(Callback):
 
     def on_train_end(self, *_: Any) -> None:
         assert self._fit
-        self._fit.monitor.journal.end_by(None)
+        journal = self._fit.monitor.journal
+        journal.end_by(None)
+        for line in journal.closing_lines():
+            journal.warn(line)
         self._fit.close()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
