@@ -127,6 +127,9 @@ def _cases(folder, is_alone):
         learning |= {"max_steps": 36, "learning_rate": 3e-3, "max_grad_norm": 1, "save_steps": 36}
         learning |= {"reward": brevity, "max_completion_length": 12}
         runs["learning"] = train(folder / "learning", "grpo", {"on_divergence": "stop"}, **learning)
+        del (older := build_trainer(folder, "sft"))._loss_shifts_labels
+        with pytest.raises(SettingError, match=r"install transformers 5\.27"):
+            attach(older)
         os.chdir(folder)
         scope = {"model": build_model(lora=False), "tokenizer": tokenizer()}
         exec(*python_blocks("docs/trl.md"), scope := scope | {"dataset": dataset("sft")})

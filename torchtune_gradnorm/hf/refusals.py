@@ -3,8 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
+import transformers
 from transformers import Trainer
 
+from torchtune_gradnorm.errors import SettingError
 from torchtune_gradnorm.hf.micro_batches import refuse_unfit_for_noise_scale
 from torchtune_gradnorm.monitor.activations import COMPILE_FIX
 from torchtune_gradnorm.monitor.options import Options
@@ -25,6 +27,12 @@ def checked_options(keywords: Mapping[str, Any]) -> Options:
 
 def refuse_unfit(trainer: Trainer, keywords: Mapping[str, Any]) -> None:
     options = checked_options(keywords)
+    # The monitor-only install takes whatever transformers it finds.
+    if not (hasattr(trainer, "_loss_shifts_labels") and hasattr(trainer, "loss_is_scaled_for_ga")):
+        raise SettingError(
+            f"This Trainer, of transformers {transformers.__version__}, does not say how it "
+            "weighs its loss: install transformers 5.27 or newer."
+        )
     if options.log_noise_scale:
         _refuse_unlabelled_batches(trainer)
         refuse_unfit_for_noise_scale(trainer)
