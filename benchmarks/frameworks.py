@@ -29,9 +29,10 @@ from lightning.pytorch.utilities import grad_norm
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from torchtune_gradnorm import GradMonitor
-from torchtune_gradnorm.hf import attach
+from torchtune_gradnorm.hf import attach, samples
 from torchtune_gradnorm.hf.callback import _GradCallback
 from torchtune_gradnorm.lightning import GradMonitorCallback, _Fit
+from torchtune_gradnorm.monitor.sample_losses import SampleLosses
 
 from common import compare, medians, row, silenced, smollm2
 
@@ -92,23 +93,27 @@ def batches(texts):
     return torch.utils.data.DataLoader(texts, BATCH_SIZE, collate_fn=collate)
 
 
+class Module(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.model = load_model()
+
+    def training_step(self, batch):
+        return self.model(**batch).loss
+
+    def configure_optimizers(self):
+        return adamw(self)
+
+
+def fit(module, texts, **arguments):
+    settings = {"devices": 1, "max_epochs": 1, "log_every_n_steps": 1}
+    trainer = lightning.Trainer(enable_checkpointing=False, **settings, **arguments)
+    trainer.fit(module, batches(texts))
+
+
 def in_lightning(texts, folder):
-    class Module(lightning.LightningModule):
-        def __init__(self):
-            super().__init__()
-            self.model = load_model()
-
-        def training_step(self, batch):
-            return self.model(**batch).loss
-
-        def configure_optimizers(self):
-            return adamw(self)
-
-    trainer = lightning.Trainer(
-        callbacks=GradMonitorCallback(), logger=lightning.pytorch.loggers.CSVLogger(folder),
-        devices=1, max_epochs=1, log_every_n_steps=1, enable_checkpointing=False,
-    )  # fmt: skip
-    trainer.fit(Module(), batches(texts))
+    logger = lightning.pytorch.loggers.CSVLogger(folder)
+    fit(Module(), texts, callbacks=GradMonitorCallback(), logger=logger)
 
 
 def in_accelerate(texts, folder):
@@ -133,16 +138,22 @@ def in_trl(texts, folder):
 
 
 def layer_norms(dtype):
-    model = load_model().to(dtype)
-    for parameter in model.parameters():
-        parameter.grad = torch.randn_like(parameter)
-    monitor = GradMonitor(model, adamw(model), log_layer_norms=True, on_divergence="ignore")
-    contenders = {
-        "ours": lambda: (monitor.before_step(), monitor.after_step()),
-        # A logger takes numbers, as ours already are.
-        "Lightning's `grad_norm`": lambda: [float(n) for n in grad_norm(model, 2).values()],
-    }
-    return medians(contenders, 21)
+    """Each side ends with values that are ready for a logger."""
+    times = {}
+
+    class Timed(Module):
+        def on_before_optimizer_step(self, optimizer):
+            monitor = GradMonitor(self, optimizer, log_layer_norms=True, on_divergence="ignore")
+            contenders = {
+                "ours": lambda: (monitor.before_step(), monitor.after_step()),
+                "Lightning's `grad_norm`": lambda: [*map(float, grad_norm(self, 2).values())],
+                "that with `log_dict`": lambda: self.log_dict(grad_norm(self, 2)),
+            }
+            times.update(medians(contenders, 21))
+
+    with silenced():
+        fit(Timed().to(dtype), ["One short step."], logger=False)
+    return times
 
 
 def shares_of_a_step(texts):
@@ -150,6 +161,8 @@ def shares_of_a_step(texts):
     for owner in (GradMonitorCallback, _Fit, _GradCallback):
         watch.clock("ours", owner)
     watch.clock("ours", GradMonitor, "step", "before_step", "after_step")
+    watch.clock("ours", SampleLosses, "add")
+    watch.clock("ours", samples, "token_losses")
     watch.clock("theirs", Strategy, "backward", "optimizer_step")
     watch.clock("theirs", Closure, "__call__")
     watch.clock("theirs", Accelerator, "backward")

@@ -26,5 +26,6 @@ for stage in 1 2 3; do
   # DeepSpeed logs to the standard output.
   torchrun --standalone --nproc_per_node 2 trainer.py "$data" --stage $stage --steps 3 | grep '^| '
 done
+python frameworks.py "$data" | grep '^| '
 python logging_cost.py
 python report.py
