@@ -54,13 +54,21 @@ def _loops(folder):
     ]
     os.chdir(folder)
     exec(*python_blocks("docs/accelerate.md"), {})
-    return weights
+    return folder, *weights
 
 
-@pytest.fixture(scope="module", params=[0, 2])
-def run(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("accelerate")
-    return folder, *launch(request.param, _loops, folder)[0]
+def _alone(folder):
+    return _loops(folder), _scaled_wrappers()
+
+
+@pytest.fixture(scope="module")
+def alone(tmp_path_factory):
+    return launch(0, _alone, tmp_path_factory.mktemp("one"))[0]
+
+
+@pytest.fixture(scope="module", params=[1, 2])
+def run(request, alone, tmp_path_factory):
+    return alone[0] if request.param == 1 else launch(2, _loops, tmp_path_factory.mktemp("two"))[0]
 
 
 def test_agrees_with_the_oracle(run):
@@ -90,7 +98,7 @@ def _scaled_wrappers():
     from lightning.fabric.plugins import MixedPrecision
 
     def with_accelerate(scaler, optimizers):
-        accelerator = Accelerator(cpu=True)
+        accelerator = Accelerator(cpu=True, gradient_accumulation_steps=1)
         accelerator.scaler = scaler
         return accelerator.prepare(*optimizers)
 
@@ -110,6 +118,5 @@ def _scaled_wrappers():
     return results
 
 
-def test_several_wrapped_optimizers_are_each_unscaled_once():
-    [results] = launch(0, _scaled_wrappers)
-    assert results == [pytest.approx([expected()[0]["grad_norm"], LIMIT], rel=1e-5)] * 2
+def test_several_wrapped_optimizers_are_each_unscaled_once(alone):
+    assert alone[1] == [pytest.approx([expected()[0]["grad_norm"], LIMIT], rel=1e-5)] * 2

@@ -18,14 +18,14 @@ from runs import assert_agree, stored
 ATTACH = ["gradnorm", "attach"]
 
 PROGRAM = """
-import os, pickle, torch, transformers
+import pickle, torch, transformers
 
 def build(name):
     model, rows, settings = pickle.load(open("parts.pickle", "rb"))
 
     class Tool(transformers.Trainer):
         def train(self):
-            print("train() of", name, "on rank", os.environ["RANK"], flush=True)
+            print(f"train() of {name}")
             return super().train()
 
     collate = transformers.default_data_collator
