@@ -4,6 +4,9 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from torchtune_gradnorm.monitor.guards import Decision
 from torchtune_gradnorm.monitor.names import Layers
 from torchtune_gradnorm.monitor.noise_scale import GroupSums, NoiseScale
@@ -33,8 +36,8 @@ class GradientMetrics:
             metrics["clip_factor"] = decision.factor
         return metrics
 
-    def of_noise(self, sums: GroupSums, norm: float, loss_scale: float) -> dict[str, float]:
-        self._noise.observe(sums._replace(hooked_squares=sums.hooked_squares / loss_scale**2), norm)
+    def of_noise(self, sums: GroupSums, norm: float) -> dict[str, float]:
+        self._noise.observe(sums, norm)
         return self._noise.metrics()
 
     def mark_logged(self) -> None:
@@ -60,4 +63,19 @@ def layer_metrics(reduced: GlobalStep, index: ParameterIndex, layers: Layers) ->
             "abs_mean/grad": layers.pooled(reduced.sums[:, ABS_SUM]) / sizes,
             "abs_max/grad": layers.pooled(reduced.maxima, "amax"),
         }
-    )
+    ) | _expert_metrics(reduced, index)
+
+
+def _expert_metrics(reduced: GlobalStep, index: ParameterIndex) -> dict[str, float]:
+    """For each stack of experts, over all ranks that hold a part of it."""
+    if reduced.sums is None or reduced.expert_sums is None:
+        return {}
+    parts: dict[str, list[Tensor]] = {}
+    for row, norms in index.stacks.norms(reduced.expert_sums, reduced.sums[:, SQUARES]):
+        parts.setdefault(index.names[row], []).append(norms)
+    metrics = {}
+    for name, norms in zip(parts, map(torch.cat, parts.values()), strict=True):
+        metrics[f"l2_norm/expert_min/{name}"] = float(norms.min())
+        metrics[f"l2_norm/expert_max/{name}"] = float(norms.max())
+        metrics[f"idle_experts/{name}"] = float((norms == 0).sum())
+    return metrics

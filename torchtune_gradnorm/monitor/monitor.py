@@ -8,7 +8,7 @@ import operator
 import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -19,28 +19,36 @@ from torchtune_gradnorm.analysis import updates
 from torchtune_gradnorm.errors import DivergenceError, GradnormError, SettingError
 from torchtune_gradnorm.monitor.activations import ActivationStats
 from torchtune_gradnorm.monitor.bursts import Bursts
+from torchtune_gradnorm.monitor.experts import ExpertParts, Experts
 from torchtune_gradnorm.monitor.gradient_metrics import GradientMetrics, layer_metrics
 from torchtune_gradnorm.monitor.guards import Decision, Guards, most_responsible
 from torchtune_gradnorm.monitor.health import Health
 from torchtune_gradnorm.monitor.in_backward import InBackwardGradients
 from torchtune_gradnorm.monitor.journal import Journal
-from torchtune_gradnorm.monitor.micro_batch_hooks import MicroBatchNormHooks
+from torchtune_gradnorm.monitor.micro_batch_hooks import MicroBatchNormHooks, unfit_for_noise_scale
 from torchtune_gradnorm.monitor.names import Layers
 from torchtune_gradnorm.monitor.noise_scale import GroupSums
 from torchtune_gradnorm.monitor.options import Options
 from torchtune_gradnorm.monitor.parameter_gradients import ParameterGradients
+from torchtune_gradnorm.monitor.reduce.index import outside_ranks
 from torchtune_gradnorm.monitor.reduce.means import Mean, Means, add_into
+from torchtune_gradnorm.monitor.reduce.parameters import GroupRank
 from torchtune_gradnorm.monitor.reduce.ranks import Ranks
+from torchtune_gradnorm.monitor.reduce.stacks import expert_sums
 from torchtune_gradnorm.monitor.reduce.step import GlobalStep, LocalStep, StepReducer
-from torchtune_gradnorm.monitor.reduce.sums import SQUARES
+from torchtune_gradnorm.monitor.reduce.ties import Evidence
 from torchtune_gradnorm.monitor.result import StepResult
 from torchtune_gradnorm.monitor.schedule import Schedule
 from torchtune_gradnorm.monitor.source import GradientSource
+from torchtune_gradnorm.monitor.stages import Stages, as_module
 from torchtune_gradnorm.monitor.updates.metrics import UpdateMetrics
 from torchtune_gradnorm.parsing import refusal
 from torchtune_gradnorm.records.format import FORMAT, check_format
 from torchtune_gradnorm.records.incident import Incident
 from torchtune_gradnorm.records.verdict import Verdict
+
+if TYPE_CHECKING:
+    from torch.distributed.pipelining import PipelineStage
 
 
 class GradMonitor:
@@ -55,12 +63,15 @@ class GradMonitor:
     trainable parameters that the optimizer holds, and follows them as they change.
 
     Args:
-        model: Gives the parameters their names.
+        model: Gives the parameters their names. In a pipeline, this rank's stage or a list of its
+            stages, as modules or as `PipelineStage`s.
         optimizer: One optimizer, or several that step together.
         scaler: With one, `step()` takes the place of `scaler.step(optimizer)`.
         output_dir: Where to write the records that `gradnorm report` reads.
         process_group: All ranks that train this model. The default group, or DDP's, by default.
-        pipeline_group: The ranks that hold the model's pipeline stages, one stage each.
+        pipeline_group: The ranks that hold the model's pipeline stages.
+        expert_group: The ranks over which `experts` differ.
+        experts: Modules or parameters that are other experts on each rank of `expert_group`.
         optimizer_in_bwd: Your hooks step the optimizers during backward, so `step()` only reports.
         source: For integrations: where the gradients are, if not in `parameter.grad`.
         journal: For integrations: in place of `output_dir`, a journal that they write to as well.
@@ -76,24 +87,40 @@ class GradMonitor:
 
     def __init__(
         self,
-        model: nn.Module,
+        model: "nn.Module | PipelineStage | Sequence[nn.Module | PipelineStage]",
         optimizer: Optimizer | Sequence[Optimizer],
         *,
         scaler: torch.amp.GradScaler | None = None,
         output_dir: str | os.PathLike[str] | None = None,
         process_group: dist.ProcessGroup | None = None,
         pipeline_group: dist.ProcessGroup | None = None,
+        expert_group: dist.ProcessGroup | None = None,
+        experts: ExpertParts | None = None,
         optimizer_in_bwd: bool = False,
         source: GradientSource | None = None,
         journal: Journal | None = None,
         explain: Callable[[Incident], Incident] | None = None,
         **options: Any,
     ) -> None:
+        if source and source.max_norm:
+            options.setdefault("clip_grad_norm", source.max_norm)
         self.options = Options.from_keywords(options)
         self._schedule, self._explain = Schedule(self.options), explain
         if not journal:
             self.options.refuse_rollback()
         optimizers = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
+        # A framework that runs its own pipeline knows its ties, and scales in plain sight.
+        self._finds_ties = not (source and source.pipeline_group)
+        pipeline_group = pipeline_group or (source.pipeline_group if source else None)
+        pipeline, declared = GroupRank.of(pipeline_group), Experts(experts, expert_group)
+        model = as_module(model, pipeline)
+        is_pipelined = pipeline.size > 1 or isinstance(model, Stages)
+        if is_pipelined and self.options.log_activations:
+            raise refusal("log_activations", True, "it cannot span pipeline stages; turn it off.")
+        if experts is not None and (source or optimizer_in_bwd):
+            raise SettingError(
+                "experts cannot go with optimizer_in_bwd or a source: hold them as DTensors."
+            )
         if optimizer_in_bwd:
             if scaler and scaler.is_enabled():
                 fix = (
@@ -102,14 +129,17 @@ class GradMonitor:
                 raise refusal("optimizer_in_bwd", True, fix)
             source = InBackwardGradients(model, optimizers, self._schedule)
             weakref.finalize(self, source.close)
-        self._source = source or ParameterGradients(model, optimizers, scaler)
+        self._source = source or ParameterGradients(model, optimizers, scaler, experts=declared)
 
         if isinstance(model, nn.parallel.DistributedDataParallel) and not pipeline_group:
             process_group = process_group or model.process_group
         self.ranks = Ranks.of(process_group, self._source.device)
-        _refuse_unfit_ranks(self.options, self.ranks, pipeline_group)
-        stage = pipeline_group.rank() if pipeline_group else 0
-        self._reducer = StepReducer(self.ranks, stage, self._source.parameters)
+        _refuse_unlike_ranks(self.options, self.ranks, pipeline)
+        parameters = self._source.parameters
+        unfit = outside_ranks(self.ranks, pipeline_group, expert_group)
+        if self.options.log_noise_scale:
+            unfit = unfit or unfit_for_noise_scale(parameters)
+        self._reducer = StepReducer(self.ranks, pipeline.rank, parameters, unfit)
         self.journal = journal or Journal(self.ranks, output_dir, dataclasses.asdict(self.options))
 
         self._guards = Guards(self.options, cannot_skip=self._source.cannot_skip)
@@ -119,7 +149,14 @@ class GradMonitor:
         )
         self._bursts = Bursts()
         self.health = Health(self.options.on_divergence, self.journal)
-        self._hooks = MicroBatchNormHooks(model, self._schedule)
+        self._hooks = MicroBatchNormHooks(
+            model,
+            self._schedule,
+            self._source,
+            self.ranks.size,
+            pipeline,
+            has_schedule=is_pipelined and self._finds_ties,
+        )
         self._activations = ActivationStats(model, self._schedule, self.ranks)
         self._follow_parameters()
         self._means: dict[str, Mean] = {}
@@ -221,6 +258,8 @@ class GradMonitor:
     ) -> None:
         """For `log_noise_scale`: call it once for each backward pass. No host sync for numbers.
 
+        In a pipeline, call it once for each micro-batch, on all stages or on the last alone.
+
         Args:
             tokens: The micro-batch's count of targets.
             samples: Its count of samples. By default each target is one.
@@ -266,6 +305,7 @@ class GradMonitor:
         for part in self._stateful():
             part.load_state_dict(state)
         self._hooks.clear()
+        self._index.ties.forget()
         self._activations.clear()
         self._means, self._pending, self.result = {}, None, StepResult(step=state["steps"])
         self.journal.resume(state["run_id"], state["steps"])
@@ -283,7 +323,7 @@ class GradMonitor:
         self._index = self._reducer.index
         self._layers = Layers(self._index.names, self.options.grad_stats_by)
         if self.options.log_noise_scale:
-            self._hooks.watch([parameter.tensor for parameter in self._source.parameters])
+            self._hooks.follow_parameters()
 
     @torch.no_grad()
     def _decide(self, means: Means | None, *, log: bool = False) -> Decision | None:
@@ -318,27 +358,47 @@ class GradMonitor:
             raise
 
     def _measure(self) -> LocalStep:
-        schedule, source, refusals = self._schedule, self._source, []
+        schedule, source, unfit = self._schedule, self._source, None
         try:
             source.refresh(sizes=self.options.measures_stats(self.steps_done + 1))
         except SettingError as error:
-            refusals.append(str(error))
-        noise_sums = None
-        if schedule.wants_noise_scale:
-            refusals += self._hooks.refusals()
-            noise_sums = self._hooks.take()
+            unfit = str(error)
         scale = source.loss_scale()
-        wants_sums = schedule.wants_norm or scale is not None
+        sums = by_expert = noise_sums = None
+        if schedule.wants_norm or scale is not None:
+            sums = source.local_sums(schedule.wants_layer_norms)
+        if schedule.wants_layer_norms and any(p.stack for p in source.parameters):
+            by_expert = expert_sums(source.parameters, source.gradients())
+        if schedule.wants_noise_scale:
+            noise_sums, unfit_for_noise = self._hooks.take()
+            unfit = unfit or unfit_for_noise
         means, self._means = self._means, {}
         return LocalStep(
             step=self.steps_done + 1,
             parameters=source.parameters,
             means=means,
             loss_scale=1.0 if scale is None else scale,
-            sums=source.local_sums(schedule.wants_layer_norms) if wants_sums else None,
+            sums=sums,
+            expert_sums=by_expert,
             noise_sums=noise_sums,
-            refusal=next(iter(refusals), None),
+            evidence=self._evidence if self._finds_ties else None,
+            refusal=unfit,
         )
+
+    def _evidence(self) -> Evidence:
+        return Evidence([p.tensor for p in self._source.parameters], self._source.gradients())
+
+    def _group_sums(self, reduced: GlobalStep) -> GroupSums | None:
+        if reduced.noise_sums is None:
+            return None
+        for later, first in self._index.ties.copies.items():
+            fix = (
+                f"{self._index.names[first]} and {self._index.names[later]} are tied across "
+                "stages, so no rank sees one micro-batch's gradient of them; untie them, put both "
+                "on one rank as one parameter, or turn it off."
+            )
+            raise refusal("log_noise_scale", True, fix)
+        return self._hooks.group_sums(reduced.noise_sums, reduced.loss_scale)
 
     def _judge(self, reduced: GlobalStep, activations: dict[str, float], *, log: bool) -> Decision:
         if parameters_changed := self._reducer.index is not self._index:
@@ -346,8 +406,8 @@ class GradMonitor:
         step, index = self.steps_done, self._index
         metrics = {name: mean for name, mean in reduced.means.items() if mean is not None}
         has_targets = "loss" in metrics or "loss" not in reduced.means
-        squares = reduced.sums[:, SQUARES] if has_targets and reduced.sums is not None else None
-        norm = None if squares is None else math.sqrt(index.total(squares))
+        squares = reduced.shares if has_targets else None
+        norm = None if squares is None else math.sqrt(squares.sum())
         decision = self._guards.decide(norm, has_targets=has_targets, loss_scale=reduced.loss_scale)
         if not has_targets:
             self.journal.warn(
@@ -359,22 +419,22 @@ class GradMonitor:
         if squares is not None and norm is not None:
             # Parameters that are new in this step had no hooks during its backward passes.
             is_sound = not (decision.skipped or parameters_changed) and math.isfinite(norm)
-            if reduced.noise_sums and is_sound:
-                noise_sums = GroupSums(*reduced.noise_sums)
-                metrics |= self._gradient_metrics.of_noise(noise_sums, norm, reduced.loss_scale)
+            if is_sound and (noise_sums := self._group_sums(reduced)):
+                metrics |= self._gradient_metrics.of_noise(noise_sums, norm)
                 samples = noise_sums.samples
             metrics |= self._gradient_metrics.of_norm(norm, decision)
             if reduced.maxima is not None:
                 metrics["l2_norm/grad/global"] = norm
                 metrics |= layer_metrics(reduced, index, self._layers)
             if decision.kind and decision.action:
+                by_name = Layers(index.names, "parameter")
                 incident = Incident(
                     step=step,
                     kind=decision.kind,
                     action=decision.action,
                     norm=norm if math.isfinite(norm) else None,
                     baseline=decision.baseline,
-                    parameters=most_responsible(index.names, squares),
+                    parameters=most_responsible(by_name.series, by_name.pooled(squares)),
                 )
         if incident and self._explain:
             with self.paused(), torch.enable_grad():
@@ -427,18 +487,10 @@ class GradMonitor:
         return result
 
 
-def _refuse_unfit_ranks(
-    options: Options, ranks: Ranks, pipeline_group: dist.ProcessGroup | None
-) -> None:
-    first, *others = ranks.all_gather_object(dataclasses.asdict(options))
+def _refuse_unlike_ranks(options: Options, ranks: Ranks, pipeline: GroupRank) -> None:
+    own = dataclasses.asdict(options) | {"pipeline_group": f"{pipeline.size} ranks"}
+    first, *others = ranks.all_gather_object(own)
     for rank, theirs in enumerate(others, start=1):
         for key in (key for key in first if first[key] != theirs[key]):
             fix = f"rank {rank} has {theirs[key]!r}; give all ranks the same options."
             raise refusal(key, first[key], fix)
-    if pipeline_group:
-        if not set(dist.get_process_group_ranks(pipeline_group)) <= ranks.members():
-            raise SettingError(
-                "process_group lacks ranks of pipeline_group: leave process_group out."
-            )
-        if options.log_noise_scale and pipeline_group.size() > 1:
-            raise refusal("log_noise_scale", True, "it cannot span pipeline stages; turn it off.")

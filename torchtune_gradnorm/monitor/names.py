@@ -42,13 +42,13 @@ class Layers:
     def __init__(self, names: Sequence[str], by: str) -> None:
         series = [_block_name(name) for name in names] if by == "block" else names
         numbers = {name: number for number, name in enumerate(dict.fromkeys(series))}
-        self._series = list(numbers)
+        self.series = list(numbers)
         self._keys: dict[str, list[str]] = {}
         self._rows = torch.tensor([numbers[n] for n in series], dtype=torch.long, device="cpu")
 
     def pooled(self, values: Tensor, reduce: str = "sum") -> Tensor:
         """A value for each layer, from one for each parameter."""
-        return values.new_zeros(len(self._series)).scatter_reduce_(0, self._rows, values, reduce)
+        return values.new_zeros(len(self.series)).scatter_reduce_(0, self._rows, values, reduce)
 
     def named(
         self, columns: Mapping[str, Tensor], wanted: Tensor | None = None
@@ -57,7 +57,7 @@ class Layers:
         metrics: dict[str, float] = {}
         for prefix, column in columns.items():
             if prefix not in self._keys:
-                self._keys[prefix] = [f"{prefix}/{name}" for name in self._series]
+                self._keys[prefix] = [f"{prefix}/{name}" for name in self.series]
             pairs = zip(self._keys[prefix], column.tolist(), strict=True)
             metrics.update(pairs if wanted is None else itertools.compress(pairs, wanted.tolist()))
         return metrics

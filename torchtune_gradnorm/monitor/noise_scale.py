@@ -81,7 +81,8 @@ class NoiseScale:
         metrics["noise_scale/rel_error"] = self._error(trace_slopes - grad_sq_slopes)
         has_signal = grad_sq > 0 and self._error(grad_sq_slopes) < 0.5
         if has_signal and trace > 0 and self._steps >= LEAST_STEPS:
-            metrics["noise_scale/tokens"] = trace / grad_sq * tokens / n
+            if tokens:  # A framework may know its samples alone.
+                metrics["noise_scale/tokens"] = trace / grad_sq * tokens / n
             metrics["noise_scale/samples"] = trace / grad_sq * samples / n
         return metrics
 

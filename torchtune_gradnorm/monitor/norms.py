@@ -6,10 +6,13 @@ import warnings
 from collections.abc import Generator, Iterable, Sequence
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from torchtune_gradnorm import parsing
 from torchtune_gradnorm.errors import SettingError
+from torchtune_gradnorm.monitor.experts import ExpertParts, Experts
+from torchtune_gradnorm.monitor.group_norm import GroupNorm
 from torchtune_gradnorm.monitor.reduce.devices import CPU, numbers_to_device
 from torchtune_gradnorm.monitor.reduce.ranks import Ranks, checksum
 from torchtune_gradnorm.monitor.reduce.replicas import Replicas, Sharding, shardings, tolerance
@@ -28,8 +31,16 @@ def get_total_norm(
     error_if_nonfinite: bool = False,
     foreach: bool | None = None,
     dtype: torch.dtype | None = None,
+    *,
+    pipeline_group: dist.ProcessGroup | None = None,
+    expert_group: dist.ProcessGroup | None = None,
+    experts: ExpertParts | None = None,
+    process_group: dist.ProcessGroup | None = None,
 ) -> Tensor:
     """The norm of all `tensors` as one vector. One host sync, and for DTensors one all-reduce.
+
+    With any of the groups, all ranks of `process_group` must call it. It is one all-reduce then
+    too, and a second with its host sync if tensors on two stages have equal norms.
 
     Args:
         tensors: Plain tensors, which count as whole, or DTensors. Every rank that holds a shard
@@ -38,6 +49,11 @@ def get_total_norm(
         error_if_nonfinite: Raise `RuntimeError` if the norm is NaN or infinite.
         foreach: Has no effect. It is there for torch's signature.
         dtype: The result's. The sums are wide in any case.
+        pipeline_group: The ranks that hold the model's pipeline stages. Each passes its own
+            tensors, and those that are equal on two stages count once, as a tied weight's.
+        expert_group: The ranks over which `experts` differ.
+        experts: Modules or tensors that are other experts on each rank of `expert_group`.
+        process_group: All ranks that train this model. By default the default group.
 
     Returns:
         A plain scalar tensor, fp32 or wider by default, and the same on every rank.
@@ -46,7 +62,9 @@ def get_total_norm(
         SettingError: If tensors that are not sharded differ between the ranks of the DTensors.
     """
     tensors = _as_list(tensors)
-    return _as_result(_total_norm(tensors, tensors, norm_type, error_if_nonfinite), tensors, dtype)
+    groups = GroupNorm(process_group, pipeline_group, Experts(experts, expert_group))
+    norm = _total_norm(tensors, tensors, norm_type, error_if_nonfinite, groups)
+    return _as_result(norm, tensors, dtype)
 
 
 @torch.no_grad()
@@ -56,6 +74,11 @@ def clip_grad_norm_(
     norm_type: float = 2.0,
     error_if_nonfinite: bool = False,
     foreach: bool | None = None,
+    *,
+    pipeline_group: dist.ProcessGroup | None = None,
+    expert_group: dist.ProcessGroup | None = None,
+    experts: ExpertParts | None = None,
+    process_group: dist.ProcessGroup | None = None,
 ) -> Tensor:
     """Scale the gradients of `parameters` down to a norm of `max_norm`.
 
@@ -82,7 +105,8 @@ def clip_grad_norm_(
         raise ValueError(
             "clip_grad_norm_ got gradients in place of parameters: pass model.parameters()."
         )
-    norm = _total_norm(gradients, parameters, norm_type, error_if_nonfinite)
+    groups = GroupNorm(process_group, pipeline_group, Experts(experts, expert_group))
+    norm = _total_norm(gradients, parameters, norm_type, error_if_nonfinite, groups)
     if max_norm < norm < math.inf:
         scale_([gradient for gradient in gradients if gradient is not None], max_norm / norm)
     return _as_result(norm, parameters)
@@ -101,12 +125,26 @@ def _total_norm(
     templates: Sequence[Tensor],
     norm_type: float,
     error_if_nonfinite: bool,
+    groups: GroupNorm,
 ) -> float:
     """`templates` say how `tensors` are sharded, so a rank that lacks one still takes part."""
     if not (order := float(norm_type)) > 0:
         raise parsing.refusal("norm_type", norm_type, "use a positive number, or inf.")
-    if not tensors:
-        return 0.0
+    if groups.process_group or groups.pipeline_group or groups.experts.group:
+        norm = groups.total(tensors, templates, order)
+    else:
+        norm = _norm_over_meshes(tensors, templates, order) if tensors else 0.0
+    if error_if_nonfinite and not math.isfinite(norm):
+        raise RuntimeError(  # It starts in torch's words, which callers match.
+            f"The total norm of order {order} for gradients from `parameters` is non-finite, so it "
+            "cannot be clipped. To disable this error, set `error_if_nonfinite=False`."
+        )
+    return norm
+
+
+def _norm_over_meshes(
+    tensors: Sequence[Tensor | None], templates: Sequence[Tensor], order: float
+) -> float:
     held = shardings(templates)
     kinds = list({id(sharding): sharding for sharding in held}.values())
     ranks = Ranks.spanning([kind.mesh for kind in kinds if kind.mesh], templates[0].device)
@@ -114,19 +152,11 @@ def _total_norm(
         tensors = [local_values_as(t, s.placements) for t, s in zip(tensors, held, strict=True)]
     sums = NormAccumulator((order,)).read(tensors).table()[:, 0]
     if order == math.inf:
-        norm = float(ranks.all_reduce_sum({"max": ranks.in_own_row(sums.max())})["max"].max())
-    elif ranks.size == 1:
-        norm = float(sums.sum()) ** (1 / order)
-    else:
-        norm = _global_sum(sums, held, kinds, ranks, tolerance({t.dtype for t in templates})) ** (
-            1 / order
-        )
-    if error_if_nonfinite and not math.isfinite(norm):
-        raise RuntimeError(  # It starts in torch's words, which callers match.
-            f"The total norm of order {order} for gradients from `parameters` is non-finite, so it "
-            "cannot be clipped. To disable this error, set `error_if_nonfinite=False`."
-        )
-    return norm
+        return float(ranks.all_reduce_sum({}, maxima=sums.max())["maxima"])
+    if ranks.size == 1:
+        return float(sums.sum()) ** (1 / order)
+    allowed = tolerance({t.dtype for t in templates})
+    return _global_sum(sums, held, kinds, ranks, allowed) ** (1 / order)
 
 
 def _global_sum(
@@ -155,8 +185,8 @@ def _global_sum(
     if replicas.differing(totals[:, 3], totals[:, 4]):
         raise SettingError(
             "Tensors that are not sharded differ between the ranks, so they are not replicas: "
-            "average their gradients first, and hold weights that differ by rank, such as "
-            "experts, as DTensors. For pipeline stages, use GradMonitor with pipeline_group."
+            "average their gradients first. Hold experts as DTensors or pass expert_group and "
+            "experts, and for pipeline stages pass pipeline_group."
         )
     return float((totals[:, 3] / replicas.copies).sum())
 

@@ -11,7 +11,8 @@ from torch.optim import Optimizer
 
 from torchtune_gradnorm.errors import SettingError
 from torchtune_gradnorm.monitor import wrappers
-from torchtune_gradnorm.monitor.reduce.devices import numbers_to_device
+from torchtune_gradnorm.monitor.experts import Experts
+from torchtune_gradnorm.monitor.reduce.devices import CPU, numbers_to_device
 from torchtune_gradnorm.monitor.reduce.shards import local_values_as, scale_
 from torchtune_gradnorm.monitor.reduce.sums import local_sums
 from torchtune_gradnorm.monitor.source import GradientSource, OptimizerState
@@ -26,6 +27,7 @@ class ParameterGradients(GradientSource):
         scaler: torch.amp.GradScaler | None = None,
         *,
         whole_model: bool = False,
+        experts: Experts | None = None,
     ) -> None:
         self._optimizers, self._unwrapped = optimizers, list(map(wrappers.unwrapped, optimizers))
         if any(isinstance(module, FullyShardedDataParallel) for module in model.modules()):
@@ -37,14 +39,18 @@ class ParameterGradients(GradientSource):
                 "LBFGS makes many gradients in one step, so a step has no one norm: use another "
                 "optimizer, or call get_total_norm in its closure."
             )
-        self._wrappers_scaler = wrappers.own_scaler(optimizers[0])
+        self._first = optimizers[0] if optimizers else None  # A frozen stage may have none.
+        self._wrappers_scaler = wrappers.own_scaler(self._first)
         self._scaler = self._wrappers_scaler or (scaler if scaler and scaler.is_enabled() else None)
-        self._watched = WatchedParameters(model, optimizers, whole_model=whole_model)
+        self._watched = WatchedParameters(
+            model, optimizers, whole_model=whole_model, experts=experts
+        )
         self.parameters = self._watched.all
-        self.device = optimizers[0].param_groups[0]["params"][0].device
+        tensors = self._first.param_groups[0]["params"] if self._first else model.parameters()
+        self.device = next((tensor.device for tensor in tensors), CPU)
 
     def is_accumulating(self) -> bool:
-        return wrappers.is_accumulating(self._optimizers[0])
+        return wrappers.is_accumulating(self._first)
 
     def refresh(self, *, sizes: bool) -> None:
         self._watched.refresh(sizes=sizes)
@@ -59,9 +65,9 @@ class ParameterGradients(GradientSource):
             # The loop may have unscaled them already, which a scaler allows only once.
             if self._scaler._per_optimizer_states[id(optimizer)]["stage"] is OptState.READY:
                 self._scaler.unscale_(optimizer)
-        return local_sums(self._local_gradients(), detail=detail)
+        return local_sums(self.gradients(), detail=detail)
 
-    def _local_gradients(self) -> list[Tensor | None]:
+    def gradients(self) -> list[Tensor | None]:
         gradients = [tensor.grad for tensor in self._watched.tensors]
         if placements := self._watched.placements:
             return list(map(local_values_as, gradients, placements))

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
-from torchtune_gradnorm.monitor.reduce.index import LocalParameter
+from torchtune_gradnorm.monitor.reduce.parameters import LocalParameter
+from torchtune_gradnorm.monitor.tied_gradients import Tie
 
 
 class OptimizerState(NamedTuple):
@@ -28,7 +30,7 @@ class OptimizerState(NamedTuple):
     @property
     def peak_lr(self) -> float | None:
         """The rate that the user set, which a schedule scales."""
-        group = self.optimizers[0].param_groups[0]
+        group = self.optimizers[0].param_groups[0] if self.optimizers else {}
         return None if (lr := group.get("initial_lr", group.get("lr"))) is None else float(lr)
 
 
@@ -39,11 +41,18 @@ class GradientSource(Protocol):
         device: Where the gradients are.
         parameters: The trained parameters. It stays the same object until they change.
         cannot_skip: Why a step cannot be skipped, if it cannot.
+        max_norm: A limit of the framework's that it leaves to the monitor, as `clip_grad_norm`.
+        pipeline_group: Set where the framework runs a pipeline itself. It then knows its tied
+            weights, and `parameters` has each on the first of its stages alone.
+        ties: This rank's copies of those, for the noise scale.
     """
 
     device: torch.device
     parameters: Sequence[LocalParameter]
     cannot_skip: str | None = None
+    max_norm: float | None = None
+    pipeline_group: dist.ProcessGroup | None = None
+    ties: Sequence[Tie] = ()
 
     def is_accumulating(self) -> bool:
         """Whether more micro-batches come before the optimizer really steps."""
@@ -62,6 +71,14 @@ class GradientSource(Protocol):
     def local_sums(self, detail: bool) -> Tensor:
         """`reduce.sums.local_sums` of this rank's piece of each gradient, without a loss scale."""
         ...
+
+    def gradients(self) -> Sequence[Tensor | None]:
+        """Those pieces themselves, at any scale. Without them, stacked experts get no metrics."""
+        return [None] * len(self.parameters)
+
+    def micro_batches(self) -> Sequence[tuple[float, float, float]]:
+        """The weight, tokens and samples of each, for steps without `add_micro_batch` calls."""
+        return ()
 
     def clip(self, factor: float, norm: float) -> None:
         """Make the optimizer step on `factor` times the gradients, whose global norm is `norm`."""

@@ -11,9 +11,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torchtune_gradnorm.errors import SettingError
+from torchtune_gradnorm.monitor.experts import Experts
 from torchtune_gradnorm.monitor.names import parameter_names
-from torchtune_gradnorm.monitor.reduce.index import LocalParameter
+from torchtune_gradnorm.monitor.reduce.parameters import LocalParameter
 from torchtune_gradnorm.monitor.reduce.replicas import shardings
+from torchtune_gradnorm.monitor.stages import Stages
 
 logger = logging.getLogger(__name__)
 
@@ -28,9 +30,16 @@ class WatchedParameters:
     """
 
     def __init__(
-        self, model: nn.Module, optimizers: Sequence[Optimizer], *, whole_model: bool = False
+        self,
+        model: nn.Module,
+        optimizers: Sequence[Optimizer],
+        *,
+        whole_model: bool = False,
+        experts: Experts | None = None,
     ) -> None:
         self._model, self._optimizers, self._whole_model = model, optimizers, whole_model
+        self._experts = experts or Experts()
+        self._names: dict[Tensor, str] = {}
         self.all: Sequence[LocalParameter] = []
         self.tensors: list[Tensor] = []
         self._has_warned = False
@@ -81,9 +90,8 @@ class WatchedParameters:
         self._not_held = {p: name for p, name in names.items() if p not in is_held}
         self._holds_none = is_held.isdisjoint(names)
         # One that has left the model keeps its name. FSDP2 swaps them out until it reshards.
-        earlier = {parameter.tensor: parameter.name for parameter in self.all}
         for tensor in held:
-            names.setdefault(tensor, earlier.get(tensor, f"outside_model.{len(names)}"))
+            names.setdefault(tensor, self._names.get(tensor, f"outside_model.{len(names)}"))
         self._held_names = {names[tensor] for tensor in held}
         tensors = [
             p
@@ -93,15 +101,11 @@ class WatchedParameters:
         ]
         self._sizes = list(map(Tensor.numel, tensors))
         self.tensors = tensors
-        self.all = list(
-            map(
-                LocalParameter,
-                map(names.__getitem__, tensors),
-                self._sizes,
-                tensors,
-                shardings(tensors),
-            )
-        )
+        self._names = {tensor: names[tensor] for tensor in tensors}
+        found = map(LocalParameter, self._names.values(), self._sizes, tensors, shardings(tensors))
+        if isinstance(self._model, Stages):
+            found = map(self._model.placed, found)
+        self.all = self._experts.placed(found)
 
         placements = [parameter.sharding.placements for parameter in self.all]
         self.placements = placements if any(placements) else []

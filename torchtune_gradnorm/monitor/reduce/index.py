@@ -1,86 +1,59 @@
 """The parameters of all ranks in one order, which the ranks agree on by name."""
 
-import hashlib
-import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Callable, Sequence
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from torchtune_gradnorm.errors import SettingError
+from torchtune_gradnorm.monitor.reduce.agreement import OTHER_LAYOUTS, Entry, Key, agree, key_of
 from torchtune_gradnorm.monitor.reduce.devices import CPU, numbers_to_device, to_device
+from torchtune_gradnorm.monitor.reduce.parameters import LocalParameter
 from torchtune_gradnorm.monitor.reduce.ranks import Ranks
-from torchtune_gradnorm.monitor.reduce.replicas import Replicas, Sharding, tolerance
-from torchtune_gradnorm.monitor.reduce.shards import local_values
-from torchtune_gradnorm.monitor.reduce.sums import SQUARES, local_sums
-
-_OTHER_LAYOUTS = (
-    "Pass pipeline_group if the ranks hold pipeline stages, or process_group if they train "
-    "separate models"
-)
-
-
-class LocalParameter(NamedTuple):
-    """A trained parameter, as one rank knows it.
-
-    Attributes:
-        name: Its name in the unwrapped model.
-        size: Its number of elements, over all shards.
-        tensor: The model's parameter, which the noise scale hooks.
-        sharding: How this rank holds it.
-    """
-
-    name: str
-    size: int
-    tensor: Tensor
-    sharding: Sharding
-
-
-class _Entry(NamedTuple):
-    size: int
-    layout: str
-    tolerance: float
-
-    @classmethod
-    def of(cls, parameter: LocalParameter) -> "_Entry":
-        _, size, tensor, sharding = parameter
-        layout = f"the shape {list(tensor.shape)}"
-        if sharding.mesh:
-            layout += f" as {sharding.placements} on a mesh of {list(sharding.mesh.shape)}"
-        return cls(size, layout, tolerance([tensor.dtype]))
+from torchtune_gradnorm.monitor.reduce.replicas import Replicas
+from torchtune_gradnorm.monitor.reduce.stacks import Stacks
+from torchtune_gradnorm.monitor.reduce.ties import Evidence, TiedWeights
 
 
 class ParameterIndex:
     """Row i of every reduced table belongs to `names[i]`, which has `sizes[i]` elements.
 
-    Making one takes several collectives, so it is done only when the parameters change.
+    A name stands twice only for a stack of experts that has a row for each expert rank. Making an
+    index takes several collectives, so it is done only when the parameters change.
 
     Raises:
         SettingError: On all ranks, if those of one pipeline stage hold different parameters.
     """
 
-    def __init__(self, parameters: Sequence[LocalParameter], ranks: Ranks, stage: int) -> None:
+    def __init__(
+        self, parameters: Sequence[LocalParameter], ranks: Ranks, pipeline_rank: int
+    ) -> None:
         self._ranks = ranks
-        own = {p.name: _Entry.of(p) for p in parameters}
-        stages = _entries_by_stage(own, ranks, stage)
-        keys = [(number, name) for number, entries in stages.items() for name in entries]
-        entries = [stages[number][name] for number, name in keys]
-        are_distinct = len({name for _, name in keys}) == len(keys)
-        self.names = [name if are_distinct else f"stage_{number}.{name}" for number, name in keys]
-        self.sizes = numbers_to_device([entry.size for entry in entries], CPU)
+        entries, self.slot = agree(parameters, ranks, pipeline_rank)
+        sizes = [entry.size for entry in entries.values()]
+        self.names, self.sizes = _names(entries), numbers_to_device(sizes, CPU)
 
-        row_of = {key: row for row, key in enumerate(keys)}
-        rows = [row_of[stage, name] for name in own]
+        row_of = {key: row for row, key in enumerate(entries)}
+        self._own_rows = rows = [row_of[key_of(p, pipeline_rank)] for p in parameters]
         self._rows = None
-        if rows != list(range(len(keys))):
+        if rows != list(range(len(entries))):
             self._rows = numbers_to_device(rows, ranks.device, torch.long)
         self._tags = numbers_to_device([p.sharding.tag for p in parameters], ranks.device)
         counts = numbers_to_device([p.sharding.counts for p in parameters], CPU).view(-1, 3)
         counts = ranks.all_reduce_sum({"counts": self.in_rows(counts)})["counts"]
-        self._replicas = Replicas(counts, [entry.tolerance for entry in entries])
+        self._replicas = Replicas(counts, [entry.tolerance for entry in entries.values()])
         self._has_replicas = bool((self._replicas.copies > 1).any())
-        self._maybe_tied = self._equal_weights(parameters, keys) if len(stages) > 1 else []
+        if partial := ((counts[:, 0] - self._replicas.copies).abs() > 1e-6).nonzero().tolist():
+            raise SettingError(
+                f"The ranks of one stage hold only some shards of {self.names[partial[0][0]]}: "
+                "pass a pipeline_group and an expert_group that do not cut through its mesh."
+            )
+
+        stacks = {row: p.stack for row, p in zip(rows, parameters, strict=True) if p.stack}
+        self.stacks = Stacks([entry.experts for entry in entries.values()], stacks, ranks.device)
+        self.ties = TiedWeights([key.stage for key in entries], sizes)
 
     def in_rows(self, table: Tensor) -> Tensor:
         """From a row for each of this rank's parameters to a row for each name."""
@@ -107,36 +80,23 @@ class ParameterIndex:
             if what and (differing := self._replicas.differing(totals[:, 0], totals[:, -1])):
                 raise SettingError(
                     f"Several ranks hold {self.names[differing[0]]}, and its {what} differs "
-                    f"between them, so they are not replicas. {_OTHER_LAYOUTS}. Otherwise "
-                    "average the gradients first, as DDP does, and hold weights that differ by "
-                    "rank, such as experts, as DTensors."
+                    f"between them, so they are not replicas. {OTHER_LAYOUTS}. Otherwise "
+                    "average the gradients first, as DDP does, and hold split weights as DTensors, "
+                    "or under DeepSpeed set their tensor_model_parallel to True."
                 )
             totals = totals[:, :-1] / self._replicas.copies.unsqueeze(1)
         return totals
 
-    def total(self, squares: Tensor) -> float:
-        """The sum over all parameters, in which a weight tied across stages counts once."""
-        repeats = {
-            later
-            for first, later in self._maybe_tied
-            if math.isclose(squares[first], squares[later], rel_tol=1e-9)
-        }
-        return float(squares.sum() - squares[list(repeats)].sum() if repeats else squares.sum())
+    def without_tied_copies(self, sums: Tensor, evidence: Callable[[], Evidence]) -> Tensor:
+        """`sums`, with zero for each later copy of a tied weight. A new tie costs an all-reduce."""
 
-    def _equal_weights(
-        self, parameters: Sequence[LocalParameter], keys: Sequence[tuple[int, str]]
-    ) -> list[tuple[int, int]]:
-        """Pairs of rows on different stages. They are tied if their gradients are equal too."""
-        own = local_sums([local_values(p.tensor.detach()) for p in parameters])
-        totals = self._ranks.all_reduce_sum({"weights": self.contribution(own)})["weights"]
-        squares = self.counted_once(totals, "weight")[:, SQUARES].tolist()
-        first_with: dict[tuple[float, str], int] = {}
-        pairs = []
-        for row, (size, square) in enumerate(zip(self.sizes.tolist(), squares, strict=True)):
-            first = first_with.setdefault((size, f"{square:.8e}"), row)
-            if keys[first][0] != keys[row][0] and square not in (0, size):  # Not zeros or ones.
-                pairs.append((first, row))
-        return pairs
+        def fingerprints(rows: set[int]) -> Tensor:
+            own = evidence().fingerprints([row in rows for row in self._own_rows])
+            totals = self._ranks.all_reduce_sum({"own": self.contribution(own)})["own"]
+            return self.counted_once(totals, None)
+
+        self.ties.update(sums, fingerprints)
+        return sums.where(self.ties.is_counted, 0) if self.ties.copies else sums
 
 
 def outside_group(parameters: Sequence[LocalParameter], ranks: Ranks) -> str | None:
@@ -150,32 +110,25 @@ def outside_group(parameters: Sequence[LocalParameter], ranks: Ranks) -> str | N
     return None
 
 
-def _entries_by_stage(
-    own: dict[str, _Entry], ranks: Ranks, stage: int
-) -> dict[int, dict[str, _Entry]]:
-    """Only one rank sends each distinct list, since thousands of ranks may hold the same one."""
-    digest = hashlib.sha256(repr(sorted((name, e.layout) for name, e in own.items())).encode())
-    holdings = ranks.all_gather_object((stage, digest.hexdigest()))
-    is_sender = holdings.index(holdings[ranks.rank]) == ranks.rank
-    lists = ranks.all_gather_object(own if is_sender else None)
-
-    stages: dict[int, tuple[int, dict[str, _Entry]]] = {}
-    for rank, ((number, _), entries) in enumerate(zip(holdings, lists, strict=True)):
-        if entries is not None:
-            first_rank, first = stages.setdefault(number, (rank, entries))
-            if first_rank != rank:
-                difference = _difference(first_rank, first, rank, entries)
-                raise SettingError(
-                    f"{difference}. {_OTHER_LAYOUTS}. Otherwise freeze, resize and add parameters "
-                    "on all ranks alike."
-                )
-    return {number: stages[number][1] for number in sorted(stages)}
+def outside_ranks(
+    ranks: Ranks, pipeline_group: dist.ProcessGroup | None, expert_group: dist.ProcessGroup | None
+) -> str | None:
+    """The refusal, if a sum over `ranks` would miss stages or experts."""
+    for name, group in {"pipeline_group": pipeline_group, "expert_group": expert_group}.items():
+        if group and not set(dist.get_process_group_ranks(group)) <= ranks.members():
+            return f"process_group lacks ranks of {name}: pass all ranks that train this model."
+    return None
 
 
-def _difference(a: int, of_a: dict[str, _Entry], b: int, of_b: dict[str, _Entry]) -> str:
-    for name in of_a | of_b:
-        if name not in of_a or name not in of_b:
-            holder, other = (a, b) if name in of_a else (b, a)
-            return f"Rank {holder} trains {name}, and rank {other} does not"
-    name = next(name for name in of_a if of_a[name].layout != of_b[name].layout)
-    return f"{name} has {of_a[name].layout} on rank {a}, and {of_b[name].layout} on rank {b}"
+def _names(entries: dict[Key, Entry]) -> list[str]:
+    """The parameters' own names, with what it takes to tell stages and expert ranks apart."""
+    on_stages = {(key.pipeline_rank, key.stage, key.name) for key in entries}
+    are_distinct = len({name for *_, name in on_stages}) == len(on_stages)
+    names = [key.name if are_distinct else f"stage_{key.stage}.{key.name}" for key in entries]
+    uses = Counter(names)
+    return [
+        f"{name}.ep_rank_{key.expert_rank.rank}"
+        if key.expert_rank and uses[name] > 1 and not entry.experts
+        else name
+        for name, (key, entry) in zip(names, entries.items(), strict=True)
+    ]

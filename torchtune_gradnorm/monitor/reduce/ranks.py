@@ -1,8 +1,9 @@
 """The collectives that we use, over the ranks that train one model."""
 
+import math
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -12,6 +13,17 @@ from torch.distributed.device_mesh import DeviceMesh
 from torchtune_gradnorm.monitor.reduce.devices import CPU, has_float64, to_device
 
 T = TypeVar("T")
+
+# A sum can carry maxima only if each rank has a slot of its own. So this many ranks share the sum's
+# all-reduce, and more of them take a second one, whose size does not depend on their number.
+MAXIMA_SLOTS = 8
+
+
+class Slot(NamedTuple):
+    """This rank's `position` among the `rivals` ranks that may hold the same maximum."""
+
+    position: int
+    rivals: int
 
 
 def checksum(value: object) -> list[int]:
@@ -69,22 +81,43 @@ class Ranks:
         high, high_squares, low, low_squares = map(int, checksums)
         return self.size * high_squares == high**2 and self.size * low_squares == low**2
 
-    def in_own_row(self, values: Tensor) -> Tensor:
-        """`values` in this rank's row of zeros, so that a sum carries each rank's maxima."""
-        rows = values.new_zeros(self.size, *values.shape)
-        rows[self.rank] = values
-        return rows
+    def all_reduce_sum(
+        self, parts: Mapping[str, Tensor], maxima: Tensor | None = None, slot: Slot | None = None
+    ) -> dict[str, Tensor]:
+        """Each part summed over the ranks, in float64 on the CPU. One host sync.
 
-    def all_reduce_sum(self, parts: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Each part summed over the ranks, in float64 on the CPU. One host sync."""
-        packed = torch.cat([to_device(p, self.device).double().flatten() for p in parts.values()])
-        for group in self.groups:
-            dist.all_reduce(packed, group=group)
-        totals = packed.cpu().split([part.numel() for part in parts.values()])
+        The largest of each of the ranks' `maxima` comes back as "maxima". NaN beats any number.
+        By default all ranks are rivals. With a `slot`, those that are not must give zero.
+        """
+        position, rivals = slot or (self.rank, self.size)
+        if maxima is not None and rivals <= MAXIMA_SLOTS:
+            slots = maxima.new_zeros(MAXIMA_SLOTS, *maxima.shape)
+            slots[position] = maxima
+            totals = self.all_reduce_sum({**parts, "maxima": slots})
+            return totals | {"maxima": totals["maxima"][:rivals].amax(dim=0)}
+
+        reduced = []
+        if parts:
+            flats = [to_device(part, self.device).double().flatten() for part in parts.values()]
+            reduced.append(torch.cat(flats))
+            for group in self.groups:
+                dist.all_reduce(reduced[0], group=group)
+        if maxima is not None:
+            parts = {**parts, "maxima": maxima}
+            reduced = [torch.cat([*reduced, self._all_reduce_max(maxima).flatten()])]
+        pieces = reduced[0].cpu().split([part.numel() for part in parts.values()])
         return {
-            name: total.view(part.shape)
-            for (name, part), total in zip(parts.items(), totals, strict=True)
+            name: piece.view(part.shape)
+            for (name, part), piece in zip(parts.items(), pieces, strict=True)
         }
+
+    def _all_reduce_max(self, values: Tensor) -> Tensor:
+        """A backend's maximum may drop a NaN, so it compares integers that order as floats do."""
+        values = to_device(values, self.device).double()
+        keys = _flip_negatives(values.where(values == values, math.nan).view(torch.int64))
+        for group in self.groups:
+            dist.all_reduce(keys, dist.ReduceOp.MAX, group=group)
+        return _flip_negatives(keys).view(torch.float64)
 
     def all_gather_object(self, value: T) -> list[T]:
         """Each rank's `value`, in rank order. It is slow, and a healthy step never calls it."""
@@ -101,3 +134,8 @@ class Ranks:
 
     def barrier(self) -> None:
         self.all_gather_object(None)
+
+
+def _flip_negatives(bits: Tensor) -> Tensor:
+    """Negative floats' bits order backwards. This turns them round, and is its own inverse."""
+    return bits.where(bits >= 0, bits ^ torch.iinfo(torch.int64).max)

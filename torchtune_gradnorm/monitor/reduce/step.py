@@ -4,17 +4,19 @@ Its size is the one that the ranks last agreed on. A rank whose parameters or me
 sends zeros and raises a flag. All ranks see the flag, agree again, and repeat the all-reduce.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
 from torchtune_gradnorm.errors import SettingError
-from torchtune_gradnorm.monitor.reduce.index import LocalParameter, ParameterIndex, outside_group
+from torchtune_gradnorm.monitor.reduce.index import ParameterIndex, outside_group
 from torchtune_gradnorm.monitor.reduce.means import Mean, packed
+from torchtune_gradnorm.monitor.reduce.parameters import LocalParameter
 from torchtune_gradnorm.monitor.reduce.ranks import Ranks, checksum
-from torchtune_gradnorm.monitor.reduce.sums import ABS_MAX
+from torchtune_gradnorm.monitor.reduce.sums import ABS_MAX, SQUARES
+from torchtune_gradnorm.monitor.reduce.ties import Evidence
 
 _SPARE_MEAN_SLOTS = 16  # So that metrics which all ranks start to give need no new agreement.
 
@@ -25,7 +27,9 @@ class LocalStep:
 
     Attributes:
         sums: `local_sums` of the gradients, a row for each of `parameters`.
-        noise_sums: This rank's share of `noise_scale.GroupSums`.
+        expert_sums: `stacks.expert_sums` of them. A rank that has no stacks may leave it out.
+        noise_sums: What `MicroBatchNormHooks.take` gave.
+        evidence: Called on all ranks if two stages may share a weight. Without it none do.
         refusal: Why this rank cannot go on. All ranks raise it.
     """
 
@@ -34,7 +38,9 @@ class LocalStep:
     means: Mapping[str, Mean] = field(default_factory=dict)
     loss_scale: Tensor | float = 1.0
     sums: Tensor | None = None
+    expert_sums: Tensor | None = None
     noise_sums: Tensor | None = None
+    evidence: Callable[[], Evidence] | None = None
     refusal: str | None = None
 
 
@@ -45,25 +51,35 @@ class GlobalStep:
     Attributes:
         means: Each metric that some rank gave, or None if it has no weight.
         sums: A row for each name of the index, with replicas counted once.
+        shares: Their first column, with zero for each later copy of a tied weight.
+        expert_sums: For `Stacks.norms`.
     """
 
     means: dict[str, float | None]
     loss_scale: float
     sums: Tensor | None
+    shares: Tensor | None
     maxima: Tensor | None
-    noise_sums: list[float] | None
+    expert_sums: Tensor | None
+    noise_sums: Tensor | None
 
 
 class StepReducer:
-    """Make it on all ranks. `stage` is this rank's place in a pipeline, or 0."""
+    """Make it on all ranks. Without a pipeline, `pipeline_rank` is 0. All raise one's `refusal`."""
 
     index: ParameterIndex
 
-    def __init__(self, ranks: Ranks, stage: int, parameters: Sequence[LocalParameter]) -> None:
-        self._ranks, self._stage = ranks, stage
-        self._parameters: Sequence[LocalParameter] = ()
+    def __init__(
+        self,
+        ranks: Ranks,
+        pipeline_rank: int,
+        parameters: Sequence[LocalParameter],
+        refusal: str | None = None,
+    ) -> None:
+        self._ranks, self._pipeline_rank = ranks, pipeline_rank
+        self._parameters: Sequence[LocalParameter] | None = None
         self._mean_names: dict[str, None] = {}  # All that were ever given, in that order.
-        self._agree(LocalStep(step=0, parameters=parameters))
+        self._agree(LocalStep(step=0, parameters=parameters, refusal=refusal))
 
     def reduce(self, local: LocalStep) -> GlobalStep:
         """One all-reduce and one host sync, unless the ranks must agree again."""
@@ -77,12 +93,20 @@ class StepReducer:
             total, weight, givers = slots[name]
             if givers:
                 means[name] = total / weight if weight else None
+        sums = shares = None
+        if "sums" in totals:
+            sums = self.index.counted_once(totals["sums"], "gradient")
+            shares = sums[:, SQUARES]
+            if local.evidence:
+                shares = self.index.without_tied_copies(shares, local.evidence)
         return GlobalStep(
             means=means,
             loss_scale=float(totals["loss_scale"]) / self._ranks.size,
-            sums=self.index.counted_once(totals["sums"], "gradient") if "sums" in totals else None,
-            maxima=totals["maxima"].amax(dim=0) if "maxima" in totals else None,
-            noise_sums=totals["noise_sums"].tolist() if "noise_sums" in totals else None,
+            sums=sums,
+            shares=shares,
+            maxima=totals.get("maxima"),
+            expert_sums=totals.get("expert_sums"),
+            noise_sums=totals.get("noise_sums"),
         )
 
     def _all_reduce(self, local: LocalStep) -> dict[str, Tensor] | None:
@@ -96,22 +120,25 @@ class StepReducer:
         if is_stale:
             names = []
             if local.sums is not None:
-                zeros = local.sums.new_zeros(len(self._parameters), local.sums.shape[1])
-                local = replace(local, sums=zeros)
+                zeros = local.sums.new_zeros(len(self._parameters or ()), local.sums.shape[1])
+                local = replace(local, sums=zeros, expert_sums=None)
 
         numbers: list[Tensor | float] = [is_stale, *checksum((local.step, names)), local.loss_scale]
         for name in names:
             numbers += (*local.means[name], 1) if name in local.means else (0, 0, 0)
         numbers += [0] * (3 * (self._mean_slots - len(names)))
         parts = {"numbers": packed(numbers, self._ranks.device)}
+        maxima = None
         if local.sums is not None:
             parts["sums"] = self.index.contribution(local.sums[:, :ABS_MAX])
             if local.sums.shape[1] > ABS_MAX:
-                parts["maxima"] = self._ranks.in_own_row(self.index.in_rows(local.sums[:, ABS_MAX]))
+                maxima = self.index.in_rows(local.sums[:, ABS_MAX])
+                if self.index.stacks.rows:
+                    parts["expert_sums"] = self.index.stacks.contribution(local.expert_sums)
         if local.noise_sums is not None:
             parts["noise_sums"] = local.noise_sums
 
-        totals = self._ranks.all_reduce_sum(parts)
+        totals = self._ranks.all_reduce_sum(parts, maxima, self.index.slot)
         header, loss_scale, means = totals.pop("numbers").split([5, 1, 3 * self._mean_slots])
         stale_ranks, *checksums = header.tolist()
         if stale_ranks or not self._ranks.sent_same(checksums):
@@ -132,7 +159,7 @@ class StepReducer:
                 "call step() and load_state_dict() on all ranks."
             )
         if any(changes):
-            self.index = ParameterIndex(local.parameters, self._ranks, self._stage)
+            self.index = ParameterIndex(local.parameters, self._ranks, self._pipeline_rank)
             self._parameters = local.parameters
         self._mean_names = dict.fromkeys(name for of_rank in names for name in of_rank)
         self._mean_slots = len(self._mean_names) + _SPARE_MEAN_SLOTS
