@@ -21,7 +21,7 @@ class TrainerGradients(ParameterGradients):
         super().__init__(trainer.model, [trainer.optimizer], whole_model=True)
 
     def local_sums(self, detail: bool) -> Tensor:
-        return unscaled(local_sums(self._local_gradients(), detail=detail), self.loss_scale())
+        return unscaled(local_sums(self.gradients(), detail=detail), self.loss_scale())
 
     def skip(self) -> None:
         if not self._scaler:  # A loss scaler must see the overflow, and then skips by itself.

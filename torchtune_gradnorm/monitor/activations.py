@@ -69,14 +69,10 @@ class ActivationStats:
         """The global values since the last call. One all-reduce and one host sync."""
         series = [*self._blocks, ATTENTION, LOG_Z]
         table = torch.stack([self._pooled(name) for name in series])
-        reduced = self._ranks.all_reduce_sum(
-            {"sums": table[:, :2], "maxima": self._ranks.in_own_row(table[:, 2])}
-        )
+        reduced = self._ranks.all_reduce_sum({"sums": table[:, :2]}, maxima=table[:, 2])
         self.clear()
         metrics, missing = {}, []
-        rows = zip(
-            series, reduced["sums"].tolist(), reduced["maxima"].amax(0).tolist(), strict=True
-        )
+        rows = zip(series, reduced["sums"].tolist(), reduced["maxima"].tolist(), strict=True)
         for name, (total, count), largest in rows:
             if not count > 0:
                 missing.append(name)

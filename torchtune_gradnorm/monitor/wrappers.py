@@ -16,8 +16,8 @@ def unwrapped(optimizer: Any) -> Optimizer:
         optimizer = optimizer.optimizer
     if type(optimizer).__module__.startswith("deepspeed.runtime"):
         raise SettingError(
-            "DeepSpeed keeps its gradients where GradMonitor cannot see them: train with the "
-            "Hugging Face Trainer and torchtune_gradnorm.hf.attach."
+            "DeepSpeed keeps its gradients where GradMonitor cannot see them: use "
+            "torchtune_gradnorm.deepspeed.attach(engine), or hf.attach for the Trainer."
         )
     return optimizer
 

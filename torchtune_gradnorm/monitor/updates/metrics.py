@@ -56,8 +56,9 @@ class UpdateMetrics:
         metrics |= layers.named(
             {"l2_norm/update": update, "update_ratio": ratio}, layers.pooled(no_update) == 0
         )
-        if size := float(index.sizes[no_update == 0].sum()):
-            metrics["update_lost_fraction"] = float(sums[no_update == 0, LOST].sum()) / size
+        counted = (no_update == 0) & index.ties.is_counted
+        if size := float(index.sizes[counted].sum()):
+            metrics["update_lost_fraction"] = float(sums[counted, LOST].sum()) / size
         return metrics
 
     def _local_sums(self, state: OptimizerState) -> tuple[Tensor, Tensor]:
