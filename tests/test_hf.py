@@ -166,6 +166,7 @@ MODES = {"ddp": {}, "fsdp": {"fsdp": True}} | ZERO
 MODES |= {f"{name} lora": MODES[name] | {"lora": True} for name in MODES}
 MODES |= {f"{name} bf16": MODES[name] | {"bf16": True} for name in MODES if "lora" not in name}
 MODES |= {
+    "zero 0": {"zero": {"stage": 0}},
     "zero 1 fp32 sums bf16": FP32_SUMS,
     "zero 2 round robin": {"zero": {"stage": 2, "round_robin_gradients": True}},
     "zero 2 offload round robin": {"zero": {"stage": 2, "round_robin_gradients": True} | OFFLOAD},
@@ -189,7 +190,7 @@ def two_ranks(tmp_path_factory):
         cases[f"{name} clip"] = MODES[name] | TROUBLE | {"options": ALL | {"on_grad_spike": "clip"}}
     cases["saved"] = MODES["zero 2"] | {"save_strategy": "steps", "save_steps": 2}
     cases["resumed"] = MODES["zero 2"] | {"resume": str(folder / "saved/checkpoint-2")}
-    cases["refused"] = {"zero": {"stage": 0}}
+    cases["refused"] = {"zero": {"stage": 2, "compute_grad_norm": False}, "max_grad_norm": 0}
     return launch(2, _run_all, folder, cases)[0]
 
 
@@ -266,8 +267,8 @@ def test_state_survives_a_resume_under_zero(two_ranks):
     assert two_ranks["resumed"][0] == two_ranks["saved"][0]
 
 
-def test_stage_0_is_refused(two_ranks):
-    assert "ZeRO stage 0" in two_ranks["refused"]
+def test_an_engine_without_a_norm_is_refused(two_ranks):
+    assert "compute_grad_norm=false" in two_ranks["refused"]
 
 
 def _on_one_device(folder):
