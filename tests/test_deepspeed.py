@@ -181,12 +181,13 @@ def trained(*layout, options=None, nan_at=None, steps=range(STEPS), **keywords):
     engine, history = engine_of(*layout, **keywords), []
     from torchtune_gradnorm.deepspeed import attach
 
+    engine.lr_scheduler = torch.optim.lr_scheduler.ConstantLR(engine.basic_optimizer, factor=1)
     monitor = attach(engine, **OPTIONS | (options or {}))
     for step in steps:
         factor = math.nan if step == nan_at and dist.get_rank() == 0 else 1
         with list(engine.module.parameters())[-1].register_hook(partial(torch.mul, other=factor)):
             take_step(engine, step)
-        history.append(monitor.metrics | {"engine_skips": engine.skipped_steps})
+        history.append(monitor.metrics | {"scheduled": engine.lr_scheduler.last_epoch})
     return history
 
 
@@ -233,6 +234,17 @@ def resumed(folder):
                 engine.save_checkpoint(folder / "saved", client_state={"own": 7})
         runs.append(monitor.metrics)
     return runs
+
+
+def unfrozen():
+    engine = engine_of(0)
+    from torchtune_gradnorm.deepspeed import attach
+
+    engine.module[0].requires_grad_(False)
+    monitor = attach(engine)
+    engine.module[0].requires_grad_(True)
+    take_step(engine, 0)
+    return monitor.metrics
 
 
 def in_fp16():
@@ -295,6 +307,7 @@ def _all_cases(folder):
     results["own limit"] = trained(
         2, config={"gradient_clipping": 0}, options={"clip_grad_norm": LIMIT}
     )
+    results["unfrozen"] = unfrozen()
     return results | {"resumed": resumed(folder), "Accelerate": accelerated()}
 
 
@@ -340,6 +353,10 @@ def test_other_ways_to_set_it_up_agree_too(cases, case):
     assert_right(cases[case], "ZeRO 2")
 
 
+def test_stage_0_follows_a_layer_that_is_unfrozen(cases):
+    assert_agree([cases["unfrozen"]], expected(LAYOUTS["ZeRO 0"], steps=[0]), keys=["grad_norm"])
+
+
 @pytest.mark.skipif(not os.environ.get("EIGHT_RANKS"), reason="set EIGHT_RANKS=1")
 def test_pipeline_tensor_and_data_parallelism_together():
     layout = "ZeRO 1, pipeline, tensor, tied"
@@ -351,7 +368,7 @@ def test_pipeline_tensor_and_data_parallelism_together():
 def test_a_nan_on_one_rank_makes_all_skip(cases, layout):
     first, skipped, third = cases[f"{layout} NaN"]
     assert math.isnan(skipped["grad_norm"])
-    assert (third["skipped_steps"], third["engine_skips"]) == (1, 1)
+    assert (third["skipped_steps"], third["scheduled"]) == (1, 2)
     assert_right([first, third], layout, steps=[0, 2])
 
 

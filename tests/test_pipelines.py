@@ -15,7 +15,7 @@ from torch import nn
 from torch.distributed import pipelining
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from torchtune_gradnorm import GradMonitor, Mean, SettingError, clip_grad_norm_, get_total_norm
@@ -262,6 +262,16 @@ def suspects():
     return found
 
 
+def scales_after_an_overflow_on_one_stage():
+    scaler, gradient = torch.amp.GradScaler("cpu", 8.0), 1.0 if dist.get_rank() else math.inf
+    monitor, _ = holding(
+        {"w": torch.tensor([gradient])}, scaler=scaler, pipeline_group=dist.group.WORLD
+    )
+    monitor.step()
+    scaler.update()
+    return scaler.get_scale()
+
+
 def carried_bytes():
     """With one slot, these ranks reduce as more than eight to a stage do."""
     found = {}
@@ -360,6 +370,7 @@ def _all_cases(folder):
     results["all stages count"] = miscounted([[1] * 4] * 2), miscounted([[], [1] * 4])
     results["separate experts"] = separate_experts()
     results["suspects"] = suspects()
+    results["scale"] = scales_after_an_overflow_on_one_stage()
     results["bytes"] = carried_bytes()
     results["maxima"] = maxima(1), maxima(8)
     return results
@@ -448,6 +459,23 @@ def test_a_nan_on_one_stage_makes_all_skip(cases):
     assert records.metrics[0]["loss"] == pytest.approx(first["loss"], rel=1e-5)
 
 
+def test_an_overflow_on_one_stage_lowers_the_loss_scale_of_all(cases):
+    assert cases["scale"] == 4
+
+
+def test_several_stages_in_one_process_with_a_sparse_gradient():
+    embedding, *rest = staged.layers()
+    embedding.sparse, stages = True, [embedding, nn.Sequential(*rest)]
+    model = nn.Sequential(*stages)
+    monitor = GradMonitor(stages, torch.optim.SGD(model.parameters()), log_noise_scale=True)
+    total = staged.targets(staged.batch(0, 0)[1])
+    for tokens, labels in staged.micro_batches(0, 0):
+        (staged.summed_loss(model(tokens), labels) / total).backward()
+        monitor.add_micro_batch(staged.targets(labels))
+    keys = ["grad_norm", "noise_scale/grad_sq", "noise_scale/trace"]
+    assert_agree([monitor.step()], expected(LAYOUTS["GPipe"], steps=[0]), keys=keys)
+
+
 def test_all_stages_may_count_the_micro_batches_or_the_last_alone(cases):
     by_all, by_last = cases["all stages count"]
     assert "noise_scale/trace" in by_all and by_all == pytest.approx(by_last)
@@ -465,7 +493,7 @@ def test_a_step_has_two_collectives_with_optimizer_metrics_in_any_layout(cases):
 
 
 def test_the_bytes_do_not_grow_with_the_ranks(cases):
-    assert cases["bytes"] == dict.fromkeys((2, 4), [120_432, 40_000])
+    assert cases["bytes"] == {2: [120_432, 40_000], 4: [120_432, 40_000]}
 
 
 def test_maxima_keep_their_sign_and_a_nan(cases):

@@ -47,7 +47,7 @@ class EngineLayout:
         self.is_data_parallel_only = stages == self._tensor.size == 1 and not engine.has_moe_layers
 
         tied = engine.module.get_tied_weights_and_groups() if stages > 1 else []
-        self.ties = [Tie(p, group, engine.micro_batches) for p, group in tied if p.requires_grad]
+        self.ties = [Tie(p, group, engine.gradient_accumulation_steps) for p, group in tied]
         later = {tie.tensor for tie in self.ties if tie.group.rank()}
         self.names = {p: n for p, n in parameter_names(engine.module).items() if p not in later}
 

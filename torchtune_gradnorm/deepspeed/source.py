@@ -70,22 +70,25 @@ class EngineGradients(GradientSource):
 
     def __init__(self, engine: Any) -> None:
         self.engine, self.zero, self.device = engine, engine.optimizer, engine.device
-        layout = EngineLayout(engine)
+        self._layout = layout = EngineLayout(engine)
         self.pipeline_group, self.ties = layout.pipeline_group, layout.ties
-        self.places = self.find_places()
-        numbers = {p: number for number, group in enumerate(self.model_groups()) for p in group}
-        self.tensors, self.parameters = [p for p in layout.names if p in numbers], []
-        for tensor in self.tensors:
-            _, _, length, offset = self.places.get(tensor, _NOWHERE)
-            group, run = self.partition_group(numbers[tensor]), range(offset, offset + length)
-            self.parameters.append(layout.local_parameter(tensor, group, run))
-
+        self.find_parameters()
         self._engine_clips = layout.is_data_parallel_only
         self.engine_limit = engine.gradient_clipping() or math.inf
         if not self._engine_clips and self.engine_limit < math.inf:
             self.max_norm = self.engine_limit
         self._limit = math.inf  # Of the coming step's norm, where the monitor sets one.
         self.backward_passes = 0
+
+    def find_parameters(self) -> None:
+        self.places = self.find_places()
+        numbers = {p: number for number, group in enumerate(self.model_groups()) for p in group}
+        self.tensors, parameters = [p for p in self._layout.names if p in numbers], []
+        for tensor in self.tensors:
+            _, _, length, offset = self.places.get(tensor, _NOWHERE)
+            group, run = self.partition_group(numbers[tensor]), range(offset, offset + length)
+            parameters.append(self._layout.local_parameter(tensor, group, run))
+        self.parameters = parameters
 
     @abc.abstractmethod
     def model_groups(self) -> list[list[Tensor]]: ...
@@ -214,9 +217,13 @@ class EngineGradients(GradientSource):
             return OptimizerState([unknown(groups, {})], weights, [True] * len(weights))
         decoupled = getattr(inner, "adam_w_mode", False)
         view = Adam(groups, decoupled_weight_decay=bool(decoupled))
+        # FusedAdam counts a group's steps in the state of its last tensor.
+        counts = dict(zip(numbers, (state["step"] for state in states), strict=True))
         for place, weight in zip(places, weights, strict=True):
+            state = states[place.flat]
+            step = counts[numbers[place.flat]] if is_deepspeed_adam else state["step"]
             view.state[weight] = {
-                key: torch.as_tensor(value) if key == "step" else place.within(value)
-                for key, value in states[place.flat].items()
+                key: torch.as_tensor(step) if key == "step" else place.within(value)
+                for key, value in state.items()
             }
         return OptimizerState([view], weights, [True] * len(weights))

@@ -19,7 +19,7 @@ class _Stage0(EngineGradients):
 
     def model_groups(self) -> list[list[Tensor]]:
         groups = self.zero.param_groups
-        return [[p for p in group["params"] if p.requires_grad] for group in groups]
+        return [[p for p in g["params"] if p.requires_grad or p.grad is not None] for g in groups]
 
     def partition_group(self, number: int) -> None:
         return None
@@ -43,6 +43,12 @@ class _Stage0(EngineGradients):
 
 
 class _Stage0InFloat32(_Stage0):
+    def refresh(self, *, sizes: bool) -> None:
+        """Only this optimizer can take up parameters that were frozen when the engine was made."""
+        held = (parameter for group in self.model_groups() for parameter in group)
+        if list(map(id, held)) != list(map(id, self.places)):
+            self.find_parameters()
+
     def optimizer_state(self) -> OptimizerState:
         if not type(self.zero).__module__.startswith("deepspeed."):
             stepped = [tensor.grad is not None for tensor in self.tensors]

@@ -342,6 +342,8 @@ class GradMonitor:
             decision = self._judge(reduced, activations, log=log)
             self._guards.raise_if_stuck(decision, self.steps_done)
         if decision.skipped:
+            if self._pending and not math.isfinite(self._pending.norm or 0):
+                self._source.note_overflow()
             self._source.skip()
         return decision
 

@@ -76,6 +76,12 @@ class ParameterGradients(GradientSource):
     def clip(self, factor: float, norm: float) -> None:
         scale_([p.grad for p in self._watched.tensors if p.grad is not None], factor)
 
+    def note_overflow(self) -> None:
+        """A stage's scaler sees its own gradients alone, and the stages' scales must stay equal."""
+        for state in self._scaler._per_optimizer_states.values() if self._scaler else ():
+            for found_inf in state["found_inf_per_device"].values():
+                found_inf.fill_(1)
+
     def skip(self) -> None:
         """The caller leaves out `optimizer.step()`, in which a wrapper would update its scaler."""
         if self._wrappers_scaler:

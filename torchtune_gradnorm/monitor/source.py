@@ -84,6 +84,9 @@ class GradientSource(Protocol):
         """Make the optimizer step on `factor` times the gradients, whose global norm is `norm`."""
         ...
 
+    def note_overflow(self) -> None:
+        """Some rank's gradient is not finite, so a loss scaler must back off on this one too."""
+
     def skip(self) -> None:
         """See to it that this step changes no weight."""
         ...

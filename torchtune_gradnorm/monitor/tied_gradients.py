@@ -4,7 +4,7 @@ It is the sum of the stages' parts, and the norm of a sum does not follow from t
 parts. So each stage keeps its parts until the step ends, and the stages add them up then.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch.distributed as dist
@@ -16,7 +16,7 @@ class Tie(NamedTuple):
 
     tensor: Tensor
     group: dist.ProcessGroup
-    micro_batches: int
+    micro_batches: Callable[[], int]
 
 
 class TiedGradients:
@@ -28,18 +28,19 @@ class TiedGradients:
         self._parts: dict[int, Tensor] = {}
 
     def keep(self, key: int, micro_batch: int, gradient: Tensor) -> None:
-        if micro_batch < self.ties[key].micro_batches:  # More passes than that are refused.
+        if micro_batch < self.ties[key].micro_batches():  # More passes than that are refused.
             self._parts_of(key)[micro_batch].add_(gradient.detach())
 
     def summed(self) -> Iterator[tuple[int, Tensor]]:
         """Each tie's gradients, on the first of its stages. One all-reduce a tie."""
         for key, tie in self.ties.items():
-            dist.all_reduce(parts := self._parts_of(key), group=tie.group)
-            if tie.group.rank() == 0:
-                yield key, parts
+            if tie.tensor.requires_grad:
+                dist.all_reduce(parts := self._parts_of(key), group=tie.group)
+                if tie.group.rank() == 0:
+                    yield key, parts
 
     def _parts_of(self, key: int) -> Tensor:
         if key not in self._parts:
             tensor, _, micro_batches = self.ties[key]
-            self._parts[key] = tensor.new_zeros(micro_batches, *tensor.shape)
+            self._parts[key] = tensor.new_zeros(micro_batches(), *tensor.shape)
         return self._parts[key]
