@@ -11,7 +11,8 @@ from torch.optim import Optimizer
 
 from torchtune_gradnorm.errors import SettingError
 from torchtune_gradnorm.monitor import wrappers
-from torchtune_gradnorm.monitor.reduce.devices import numbers_to_device
+from torchtune_gradnorm.monitor.experts import Experts
+from torchtune_gradnorm.monitor.reduce.devices import CPU, numbers_to_device
 from torchtune_gradnorm.monitor.reduce.shards import local_values_as, scale_
 from torchtune_gradnorm.monitor.reduce.sums import local_sums, unscaled
 from torchtune_gradnorm.monitor.source import GradientSource, OptimizerState
@@ -26,6 +27,7 @@ class ParameterGradients(GradientSource):
         scaler: torch.amp.GradScaler | None = None,
         *,
         whole_model: bool = False,
+        experts: Experts | None = None,
     ) -> None:
         self._optimizers, self._unwrapped = optimizers, list(map(wrappers.unwrapped, optimizers))
         if any(isinstance(module, FullyShardedDataParallel) for module in model.modules()):
@@ -37,14 +39,18 @@ class ParameterGradients(GradientSource):
                 "LBFGS makes many gradients in one step, so a step has no one norm: use another "
                 "optimizer, or call get_total_norm in its closure."
             )
-        self._wrappers_scaler = wrappers.own_scaler(optimizers[0])
+        self._first = optimizers[0] if optimizers else None  # A frozen stage may have none.
+        self._wrappers_scaler = wrappers.own_scaler(self._first)
         self._scaler = self._wrappers_scaler or (scaler if scaler and scaler.is_enabled() else None)
-        self._watched = WatchedParameters(model, optimizers, whole_model=whole_model)
+        self._watched = WatchedParameters(
+            model, optimizers, whole_model=whole_model, experts=experts
+        )
         self.parameters = self._watched.all
-        self.device = optimizers[0].param_groups[0]["params"][0].device
+        tensors = self._first.param_groups[0]["params"] if self._first else model.parameters()
+        self.device = next((tensor.device for tensor in tensors), CPU)
 
     def is_accumulating(self) -> bool:
-        return wrappers.is_accumulating(self._optimizers[0])
+        return wrappers.is_accumulating(self._first)
 
     def refresh(self, *, sizes: bool) -> None:
         self._watched.refresh(sizes=sizes)
@@ -56,9 +62,9 @@ class ParameterGradients(GradientSource):
     def local_sums(self, detail: bool) -> Tensor:
         if self._wrappers_scaler and self._still_scaled() == self._unwrapped:
             # Each wrapper's `step()` will unscale, and a second time would fail or shrink them.
-            return unscaled(local_sums(self._local_gradients(), detail=detail), self.loss_scale())
+            return unscaled(local_sums(self.gradients(), detail=detail), self.loss_scale())
         self._unscale()
-        return local_sums(self._local_gradients(), detail=detail)
+        return local_sums(self.gradients(), detail=detail)
 
     def _still_scaled(self) -> list[Optimizer]:
         """The loop may have unscaled the gradients already, which a scaler allows only once."""
@@ -72,7 +78,7 @@ class ParameterGradients(GradientSource):
             assert self._scaler
             self._scaler.unscale_(optimizer)
 
-    def _local_gradients(self) -> list[Tensor | None]:
+    def gradients(self) -> list[Tensor | None]:
         gradients = [tensor.grad for tensor in self._watched.tensors]
         if placements := self._watched.placements:
             return list(map(local_values_as, gradients, placements))
@@ -80,6 +86,12 @@ class ParameterGradients(GradientSource):
 
     def clip(self, factor: float, norm: float) -> None:
         scale_([p.grad for p in self._watched.tensors if p.grad is not None], factor)
+
+    def note_overflow(self) -> None:
+        """A stage's scaler sees its own gradients alone, and the stages' scales must stay equal."""
+        for state in self._scaler._per_optimizer_states.values() if self._scaler else ():
+            for found_inf in state["found_inf_per_device"].values():
+                found_inf.fill_(1)
 
     def skip(self) -> None:
         """The caller leaves out `optimizer.step()`, in which a wrapper would update its scaler."""
