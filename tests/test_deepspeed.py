@@ -8,17 +8,17 @@ from functools import cache, partial
 from pathlib import Path
 
 import pytest
+import staged
 import torch
 import torch.distributed as dist
+from staged import LIMIT, MICRO_BATCHES, OPTIONS, SAMPLES, STEPS
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 
 from torchtune_gradnorm import SettingError
 
-import staged
 from ranks import on_ranks
 from runs import assert_agree, stored
-from staged import LIMIT, MICRO_BATCHES, OPTIONS, SAMPLES, STEPS
 
 pytestmark = pytest.mark.skipif(sys.version_info < (3, 11), reason="DeepSpeed needs Python 3.11")
 

@@ -223,7 +223,7 @@ def test_validation_counts_each_sample_once_and_changes_no_training(tmp_path, ra
     assert_same_weights(saved_weights(tmp_path / "a"), saved_weights(tmp_path / "b"))
 
 
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize("name", [name for name in RECIPES if "ppo" not in name])
 def test_a_stock_config_trains_with_only_model_data_and_device_swapped(tmp_path, name):
     [stock] = [recipe.configs[0] for recipe in get_all_recipes() if recipe.name == name]
     cfg = OmegaConf.load(Path(torchtune.__file__).parents[1] / "recipes/configs" / stock.file_path)

@@ -9,8 +9,10 @@ from functools import cache, partial
 from unittest import mock
 
 import pytest
+import staged
 import torch
 import torch.distributed as dist
+from staged import LIMIT, MICRO_BATCHES, OPTIONS, STEPS, expert_model
 from torch import nn
 from torch.distributed import pipelining
 from torch.distributed.device_mesh import init_device_mesh
@@ -21,10 +23,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torchtune_gradnorm import GradMonitor, Mean, SettingError, clip_grad_norm_, get_total_norm
 from torchtune_gradnorm.monitor.reduce import ranks as collectives
 
-import staged
 from ranks import on_ranks
 from runs import assert_agree, stored
-from staged import LIMIT, MICRO_BATCHES, OPTIONS, STEPS, expert_model
 
 CPU = torch.device("cpu")
 NO_NOISE = {"log_noise_scale": False}

@@ -35,6 +35,7 @@ from runs import (
     write_config,
 )
 
+SUPERVISED = [name for name in RECIPES if "ppo" not in name]  # test_ppo.py has the other.
 STOCK = Path(torchtune.__file__).parent.parent / "recipes"
 
 
@@ -104,7 +105,7 @@ def test_other_unknown_keys_are_the_users_own():
 
 
 def test_every_stock_config_passes_and_every_key_that_stock_reads_is_known():
-    configs = [c for r in get_all_recipes() if r.name in RECIPES for c in r.configs]
+    configs = [c for r in get_all_recipes() if r.name in SUPERVISED for c in r.configs]
     configs = [config for config in configs if not config.name.startswith("gradnorm/")]
     assert len(configs) == 136
     unused = set()
@@ -121,7 +122,7 @@ def test_every_stock_config_passes_and_every_key_that_stock_reads_is_known():
                 assert getattr(parsed, key.name) == cfg[key.name]
     assert unused == {"fsdp"}  # Stock does not read it either.
 
-    stock_source = "".join((STOCK / f"{name}.py").read_text() for name in RECIPES)
+    stock_source = "".join((STOCK / f"{name}.py").read_text() for name in SUPERVISED)
     read_by_stock = set(re.findall(r'\bcfg\.(?:get\(\s*")?(\w+)', stock_source)) - {"get"}
     assert read_by_stock - set(KNOWN_KEYS) == set()
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from torchtune_gradnorm.analysis.updates import ROUNDING_FIX
 from torchtune_gradnorm.analysis.verdict import verdict_on
 from torchtune_gradnorm.records.history import History
 
@@ -184,6 +185,8 @@ def _rounding(run: History) -> Finding:
         return Finding("Rounding", "Few updates are lost to rounding.", evidence)
     is_wide = run.settings.get("dtype") in ("fp32", "fp64")
     fix = "raise the learning rate" + ("" if is_wide else ", or keep the weights in fp32")
+    if any(updates.get("can_round") for updates in run.updates.values()):
+        fix = f"set {ROUNDING_FIX}"
     return Finding(
         "Rounding", f"Many updates are lost to rounding: {fix}.", evidence, alarming=True
     )

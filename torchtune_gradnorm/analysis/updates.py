@@ -7,6 +7,8 @@ from math import hypot, isfinite
 from statistics import median
 from typing import Any
 
+ROUNDING_FIX = "update_rounding=stochastic"
+
 _OUTSIZED, _LARGE = 0.1, 0.003  # Of a weight's norm, in one step.
 _EARLY_STEPS = 128
 _LEAST_TENSORS = 8  # A toy model may well cross its own norm in a few steps.
@@ -51,10 +53,12 @@ class UpdateEvidence:
     largest_ratio: float | None = None
     largest_at: int | None = None
     lost_fraction: float | None = None
+    can_round: bool = False
     outsized_since: int | None = None
 
     def add(self, step: int, summary: Mapping[str, Any]) -> None:
         self.lr, self.lost_fraction = summary["lr"], summary["update_lost_fraction"]
+        self.can_round |= summary.get("can_round", False)
         self.first_norm = self.first_norm or summary["weight_norm"] or 0.0
         if self.first_norm and summary["weight_norm"]:
             self.growth = max(self.growth, summary["weight_norm"] / self.first_norm)
@@ -99,5 +103,5 @@ class UpdateEvidence:
             return cause, f"{rate_key}={self.lr * factor:.1g}" if self.lr and factor else None
         if (self.lost_fraction or 0.0) >= 0.95:
             cause = f"{self.lost_fraction:.0%} of the updates are lost to rounding."
-            return cause, "dtype=fp32" if rate_key == "optimizer.lr" else "weights in fp32"
+            return cause, ROUNDING_FIX if self.can_round else None
         return None, None

@@ -18,6 +18,7 @@ class Health:
 
     def __init__(self, action: str, journal: Journal) -> None:
         self._action, self._journal = action, journal
+        self._has_named_rounding = False
         self.judge = Judge()
         self.verdict: Verdict = self.judge.verdict()
 
@@ -29,6 +30,7 @@ class Health:
         if is_due and self._action != "ignore" and not result.skipped:
             self.judge.updates.add(result.step, summary := sample_updates())
             self._journal.record_other("updates", result.step, summary)
+            self._warn_of_lost_updates()
         incident = result.incident
         is_unexplained = bool(incident and incident.kind != "loss" and not incident.culprit)
         self.judge.add_step(result.step, result.metrics, result.norm, has_incident=is_unexplained)
@@ -37,6 +39,16 @@ class Health:
     def add_validation_loss(self, step: int, loss: float) -> None:
         self.judge.add_validation_loss(step, loss)
         self._update(step)
+
+    def _warn_of_lost_updates(self) -> None:
+        evidence = self.judge.updates
+        lost = evidence.lost_fraction or 0.0
+        if lost >= 0.5 and evidence.can_round and not self._has_named_rounding:
+            self._has_named_rounding = True
+            self._journal.warn(
+                f"warning: {lost:.0%} of the updates are too small to change a bf16 weight, and "
+                f"are lost. To keep them, set {updates.ROUNDING_FIX}."
+            )
 
     def _update(self, step: int) -> None:
         self.judge.rate_key = self._journal.facts.get("rate_key", "lr")

@@ -38,10 +38,12 @@ from torchtune_gradnorm.monitor.reduce.stacks import expert_sums
 from torchtune_gradnorm.monitor.reduce.step import GlobalStep, LocalStep, StepReducer
 from torchtune_gradnorm.monitor.reduce.ties import Evidence
 from torchtune_gradnorm.monitor.result import StepResult
+from torchtune_gradnorm.monitor.rounding.hooks import could_round, round_stochastically
 from torchtune_gradnorm.monitor.schedule import Schedule
-from torchtune_gradnorm.monitor.source import GradientSource
+from torchtune_gradnorm.monitor.source import GradientSource, OptimizerState
 from torchtune_gradnorm.monitor.stages import Stages, as_module
 from torchtune_gradnorm.monitor.updates.metrics import UpdateMetrics
+from torchtune_gradnorm.monitor.wrappers import unwrapped
 from torchtune_gradnorm.parsing import refusal
 from torchtune_gradnorm.records.format import FORMAT, check_format
 from torchtune_gradnorm.records.incident import Incident
@@ -141,6 +143,8 @@ class GradMonitor:
             unfit = unfit or unfit_for_noise_scale(parameters)
         self._reducer = StepReducer(self.ranks, pipeline.rank, parameters, unfit)
         self.journal = journal or Journal(self.ranks, output_dir, dataclasses.asdict(self.options))
+        if self.options.update_rounding == "stochastic":
+            self._round_stochastically(optimizers)
 
         self._guards = Guards(self.options, cannot_skip=self._source.cannot_skip)
         self._gradient_metrics = GradientMetrics(self.options)
@@ -160,6 +164,7 @@ class GradMonitor:
         self._activations = ActivationStats(model, self._schedule, self.ranks)
         self._follow_parameters()
         self._means: dict[str, Mean] = {}
+        self._squares: torch.Tensor | None = None  # Of each parameter's latest gradient.
         self._pending: StepResult | None = None  # From `before_step` to `after_step`.
         self.result = StepResult(step=0)
         # Hooks that outlived the monitor would collect for a step that never comes.
@@ -284,6 +289,13 @@ class GradMonitor:
         """Let the verdict use the latest step's global validation loss. Call it on all ranks."""
         self.health.add_validation_loss(self.steps_done, loss)
 
+    def norm_of(self, module: str) -> float | None:
+        """The latest step's gradient norm in the submodule of that name, if it was measured."""
+        if self._squares is None:
+            return None
+        rows = [row for row, name in enumerate(self._index.names) if name.startswith(f"{module}.")]
+        return math.sqrt(self._squares[rows].sum())
+
     def log_latest(self) -> None:
         """Store the latest step although it was not due, as a framework has logged it."""
         self._gradient_metrics.mark_logged()
@@ -318,6 +330,13 @@ class GradMonitor:
 
     def _stateful(self) -> list[Any]:
         return [self._guards, self._gradient_metrics, self._bursts, self.health]
+
+    def _round_stochastically(self, optimizers: Sequence[Optimizer]) -> None:
+        if not isinstance(self._source, ParameterGradients):
+            fix = "this framework steps on its own copy of the weights; use nearest."
+            raise refusal("update_rounding", "stochastic", fix)
+        if not round_stochastically(list(map(unwrapped, optimizers))):
+            self.journal.warn("update_rounding=stochastic changes nothing: no weight is bf16.")
 
     def _follow_parameters(self) -> None:
         self._index = self._reducer.index
@@ -408,7 +427,7 @@ class GradMonitor:
         step, index = self.steps_done, self._index
         metrics = {name: mean for name, mean in reduced.means.items() if mean is not None}
         has_targets = "loss" in metrics or "loss" not in reduced.means
-        squares = reduced.shares if has_targets else None
+        squares = self._squares = reduced.shares if has_targets else None
         norm = None if squares is None else math.sqrt(squares.sum())
         decision = self._guards.decide(norm, has_targets=has_targets, loss_scale=reduced.loss_scale)
         if not has_targets:
@@ -482,11 +501,17 @@ class GradMonitor:
         is_due = self.options.log_optimizer_metrics and self.options.measures_stats(result.step)
         if is_due and not result.skipped:
             result = dataclasses.replace(result, metrics=result.metrics | measure())
-        self.health.add_step(result, lambda: updates.summary(measure(), state().peak_lr))
+        self.health.add_step(result, lambda: _update_summary(measure(), state()))
         if result.should_log:
             self._gradient_metrics.mark_logged()
         self.result = result
         return result
+
+
+def _update_summary(metrics: Mapping[str, float], state: OptimizerState) -> dict[str, Any]:
+    # During a warm-up, lost updates say nothing about the rest of the run.
+    can_round = state.is_near_peak_lr and any(map(could_round, state.optimizers))
+    return updates.summary(metrics, state.peak_lr) | {"can_round": can_round}
 
 
 def _refuse_unlike_ranks(options: Options, ranks: Ranks, pipeline: GroupRank) -> None:

@@ -33,6 +33,11 @@ class OptimizerState(NamedTuple):
         group = self.optimizers[0].param_groups[0] if self.optimizers else {}
         return None if (lr := group.get("initial_lr", group.get("lr"))) is None else float(lr)
 
+    @property
+    def is_near_peak_lr(self) -> bool:
+        peak = self.peak_lr
+        return peak is not None and float(self.optimizers[0].param_groups[0]["lr"]) >= peak / 2
+
 
 class GradientSource(Protocol):
     """Finds this rank's gradients, and carries out the monitor's decision. It decides nothing.

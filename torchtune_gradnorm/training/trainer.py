@@ -37,7 +37,8 @@ class Trainer:
 
     Args:
         run: The recipe's run.
-        model: What `load_model` or `load_lora_model` gives.
+        model: What `load_model` or `load_lora_model` gives, or a `ModuleDict` of such models, each
+            of which also logs its own norm.
         data: The datasets.
         objective: Gives a micro-batch's metrics as sums and weights. The one named `loss` is
             minimised, and its weight must be `batch.weight`. Each is logged as its mean over all
@@ -201,7 +202,10 @@ class Trainer:
         self._tokens_since_log, self._seconds_since_log = 0, 0.0
         first = {"loss": result.metrics["loss"]} if "loss" in result.metrics else {}
         own = {"lr": self.optimizers.lr, "tokens_per_second_per_gpu": rate}
-        return dataclasses.replace(result, metrics=first | own | result.metrics | validation)
+        metrics = first | own | result.metrics | validation
+        if isinstance(self._model, nn.ModuleDict) and "grad_norm" in metrics:
+            metrics |= {f"grad_norm/{key}": self.monitor.norm_of(key) or 0.0 for key in self._model}
+        return dataclasses.replace(result, metrics=metrics)
 
     def _explain(self, incident: Incident) -> Incident:
         world = self._run.world

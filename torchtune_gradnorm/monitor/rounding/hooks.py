@@ -19,6 +19,12 @@ def rounds_stochastically(optimizer: Optimizer) -> bool:
     return optimizer in _ROUNDING
 
 
+def could_round(optimizer: Optimizer) -> bool:
+    """Whether `update_rounding=stochastic` would change this optimizer's step."""
+    is_new = type(optimizer) in (Adam, AdamW) and optimizer not in _ROUNDING
+    return is_new and bool(_bf16(_parameters(optimizer)))
+
+
 def round_stochastically(optimizers: Sequence[Optimizer]) -> bool:
     """From now on, for their bf16 parameters. Returns whether there are any.
 

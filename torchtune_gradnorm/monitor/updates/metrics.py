@@ -12,6 +12,7 @@ from torchtune_gradnorm.monitor.reduce.devices import numbers_to_device, summing
 from torchtune_gradnorm.monitor.reduce.index import ParameterIndex
 from torchtune_gradnorm.monitor.reduce.ranks import Ranks
 from torchtune_gradnorm.monitor.reduce.shards import local_values
+from torchtune_gradnorm.monitor.rounding.hooks import rounds_stochastically
 from torchtune_gradnorm.monitor.source import OptimizerState
 from torchtune_gradnorm.monitor.updates.muon import muon_sums
 from torchtune_gradnorm.monitor.updates.rules import Rule, has_rule, moment_key, rule_for
@@ -72,6 +73,7 @@ class UpdateMetrics:
         stepped = set(map(id, itertools.compress(state.weights, state.stepped)))
         rules: list[Rule] = []
         rule_rows: list[int] = []
+        unbiased_rows: list[int] = []  # Rounded stochastically, so that no update is lost.
         muon_rows: dict[int, Tensor] = {}
         moments: dict[int, Tensor | None] = {}
         flags = [0.0] * (2 * len(row_of))
@@ -87,6 +89,8 @@ class UpdateMetrics:
                 elif ruled:
                     rules.append(rule_for(ruled, optimizer, group))
                     rule_rows += [row_of[id(p)] for p in ruled]
+                    if rounds_stochastically(optimizer):
+                        unbiased_rows += [row_of[id(p)] for p in ruled if p.dtype == torch.bfloat16]
                 if key and len(ruled) == len(group["params"]):
                     continue
                 for weight in group["params"]:
@@ -98,6 +102,8 @@ class UpdateMetrics:
         sums = torch.zeros(len(row_of), COLUMNS, dtype=torch.float64, device=device)
         if rules:
             sums[numbers_to_device(rule_rows, device, torch.long)] = update_sums(rules, device)
+        if unbiased_rows:
+            sums[:, LOST].index_fill_(0, numbers_to_device(unbiased_rows, device, torch.long), 0)
         for row, own in muon_rows.items():
             sums[row] = to_device(own, device)
         if rows := sorted(set(range(len(row_of))).difference(rule_rows, muon_rows)):
