@@ -7,7 +7,7 @@ BIN := $(abspath $(VENV))/bin
 # DeepSpeed looks for ninja on the PATH.
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test lint test-torches
+.PHONY: demo test lint test-torches gpu
 
 demo: $(VENV)/.installed
 	OMP_NUM_THREADS=1 $(BIN)/tune run --nproc_per_node 2 full_finetune_distributed --config gradnorm/demo
@@ -26,6 +26,10 @@ test-torches:
 	$(MAKE) test VENV=.venv-2.11 TORCH=torch==2.11.0
 	$(MAKE) test VENV=.venv-2.13 TORCH=torch==2.13.0
 	$(MAKE) test VENV=.venv-newest TORCH=torch
+
+gpu: $(VENV)/.installed-dev
+	$(BIN)/pip install --quiet bitsandbytes
+	benchmarks/gpu.sh $(DATA)
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -26,17 +26,38 @@ def medians(contenders, rounds, prepare=lambda: None, wait=lambda: None):
     return {name: statistics.median(taken[1:]) for name, taken in times.items()}
 
 
-def row(input_, work, ours, beside=""):
-    """A line of the table in docs/benchmarks.md, from the first rank."""
+def row(*cells):
+    """A line of a Markdown table, from the first rank."""
     if not dist.is_initialized() or dist.get_rank() == 0:
-        print(f"| {input_} | {work} | {ours} | {beside} |", flush=True)
+        print(f"| {' | '.join(map(str, cells))} |", flush=True)
 
 
 def compare(input_, work, times):
-    """A row from milliseconds, of which `times["ours"]` are ours. Above 1, we are faster."""
+    """A row from milliseconds, with a cell for each peer. Above 1x, `times["ours"]` is shorter."""
+
+    def shown(taken):
+        return f"{taken:.3g} ms" if taken < 1000 else f"{taken:.0f} ms"
+
     ours = times["ours"]
-    ratios = [f"{taken / ours:.3g}x {peer}" for peer, taken in times.items() if peer != "ours"]
-    row(input_, work, f"{ours:.3g} ms" if ours < 1000 else f"{ours:.0f} ms", ", ".join(ratios))
+    peers = [f"{name}: {shown(t)}, {t / ours:.2f}x" for name, t in times.items() if name != "ours"]
+    row(input_, work, shown(ours), *peers)
+
+
+@contextlib.contextmanager
+def bf16_products_in_fp32():
+    """For a CPU without bf16 instructions, whose bf16 matrix products are three times as slow.
+
+    The values are the same: both ways add in float32, and round the result once.
+    """
+
+    def product(left, right):
+        wide = torch.promote_types(left.dtype, torch.float32)
+        out = left.new_empty(0, dtype=wide)
+        return torch.mm(left.to(wide), right.to(wide), out=out).to(left.dtype)
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("mm", product, "CPU")
+        yield
 
 
 def run_recipe(name, config, *overrides):

@@ -5,6 +5,7 @@ python benchmarks/whole_step.py gsm8k.jsonl --monitoring   # what each flag adds
 """
 
 import argparse
+import contextlib
 import os
 import subprocess
 import sys
@@ -20,7 +21,7 @@ from torchtune.training.metric_logging import DiskLogger
 
 from torchtune_gradnorm.cli.tune import RECIPES
 
-from common import row, run_recipe, smollm2
+from common import bf16_products_in_fp32, row, run_recipe, smollm2
 
 HERE = Path(__file__).parent
 FLAGS = ["log_layer_norms=True", "log_optimizer_metrics=True", "log_noise_scale=True"]
@@ -90,7 +91,7 @@ def launch(recipe, args, *overrides, stock=False, make_config=config_for):
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as output:
         launcher = ["-m", "torch.distributed.run", "--standalone", "--nproc_per_node=2"]
         command = [sys.executable, *launcher * recipe.endswith("distributed"), __file__, "--worker"]
-        command += [recipe, make_config(recipe, args, folder), *overrides]
+        command += [recipe, make_config(recipe, args, folder), f"dtype={args.dtype}", *overrides]
         environment = os.environ | {"TORCHTUNE_GRADNORM": str(int(not stock))}
         started = time.time()
         process = subprocess.Popen(command, env=environment, stdout=output, stderr=output)
@@ -113,7 +114,9 @@ def work(recipe, config, *overrides):
         training.get_memory_stats = lambda *_, **__: {}
         start = torch.distributed.init_process_group
         torch.distributed.init_process_group = lambda *_, **__: start("gloo")
-    run_recipe(recipe, config, *overrides)
+    is_emulated = os.environ.get("BF16_PRODUCTS_IN_FP32") and "dtype=bf16" in overrides
+    with bf16_products_in_fp32() if is_emulated else contextlib.nullcontext():
+        run_recipe(recipe, config, *overrides)
 
 
 def compare_with_stock(recipe, args, remarks="", both=(), own=(), make_config=config_for):
@@ -136,7 +139,7 @@ def compare_with_stock(recipe, args, remarks="", both=(), own=(), make_config=co
 
 def beside_stock(args):
     own = [*FLAGS * args.all_on, *args.ours]
-    remarks = "".join(f", `{override}`" for override in [*args.both, *args.ours])
+    remarks = f", {args.dtype}" + "".join(f", `{change}`" for change in [*args.both, *args.ours])
     for recipe in args.recipes:
         compare_with_stock(recipe, args, ", all flags on" * args.all_on + remarks, args.both, own)
 

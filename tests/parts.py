@@ -19,7 +19,7 @@ from torchtune_gradnorm.demo import RandomStart
 POISON = 127  # A target that makes `PoisonedLoss` blow up.
 
 
-def samples(size, seed=0, masked=(), poisoned=(), first_label=False):
+def samples(size, seed=0, masked=(), poisoned=(), first_label=False, system=()):
     """Unequal lengths, with prompts of unequal lengths."""
     rng, rows = random.Random(seed), []
     for index in range(size):
@@ -27,7 +27,8 @@ def samples(size, seed=0, masked=(), poisoned=(), first_label=False):
         tokens[-1] = POISON if index in poisoned else tokens[-1]
         prompt = rng.randint(1, 4)
         prompt = len(tokens) if index in masked else 0 if first_label else prompt
-        rows.append({"tokens": tokens, "labels": [-100] * prompt + tokens[prompt:]})
+        labels = [-100] * (len(system) + prompt) + tokens[prompt:]
+        rows.append({"tokens": [*system, *tokens], "labels": labels})
     return rows
 
 

@@ -83,6 +83,7 @@ def test_recipes_agree_with_the_oracle(tmp_path, size):
         "plain": {},
         "checkpointed": {"enable_activation_checkpointing": True},
         "all logits": {"loss": {"_component_": "parts.PoisonedLoss"}},
+        "system prompt": {"dataset": data(24, masked=[9], system=[5, 6, 7])},
         "single rows": {"batch_size": 1, "gradient_accumulation_steps": 8 // size},
     }
     if size == 2:
@@ -92,9 +93,9 @@ def test_recipes_agree_with_the_oracle(tmp_path, size):
         on_ranks(2, run_recipes, tmp_path, cases)
     else:
         launch(0, run_recipes, tmp_path, cases)
-    samples = parts.samples(24, masked=[9])
-    wanted = expected([samples[8], *samples[10:16]])
     for name in cases:
+        samples = parts.samples(24, masked=[9], system=[5, 6, 7] * (name == "system prompt"))
+        wanted = expected([samples[8], *samples[10:16]])
         first, second, third = map(activations, stored(tmp_path / name).metrics)
         assert first == third == {}
         assert second == pytest.approx(wanted, rel=1e-5), name

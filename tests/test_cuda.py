@@ -11,8 +11,9 @@ from torchtune_gradnorm import GradMonitor, Mean, get_total_norm
 
 import oracle
 import parts
-from runs import EVERYTHING, TIED, assert_agree, in_steps, start_weights, train
+from runs import EVERYTHING, TIED, assert_agree, data, in_steps, start_weights, train
 
+DEVICE = "cuda"
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 
 
@@ -59,6 +60,58 @@ def test_a_paged_optimizer_resumes_from_a_background_save(tmp_path):
     whole = train(tmp_path, **changes).metrics
     resumed = train(tmp_path, resume_from_checkpoint=True, **changes).metrics
     assert_agree(resumed, whole, rel=1e-4)
+
+
+@pytest.mark.parametrize("ranks", [0, 2])
+@pytest.mark.parametrize("rounding", ["nearest", "stochastic"])
+def test_a_step_checkpoint_resumes_in_the_middle_of_an_epoch(tmp_path, ranks, rounding):
+    if ranks > torch.cuda.device_count():
+        pytest.skip(f"needs {ranks} GPUs")
+    changes = {"device": DEVICE, "dtype": "bf16", "update_rounding": rounding, "ranks": ranks}
+    changes |= {"dataset": data(40), "save_every_n_steps": 3, "batch_size": 4 // max(ranks, 1)}
+    whole = train(tmp_path, **changes).metrics
+    assert not (tmp_path / "checkpoints/step_10").exists()
+    assert_agree(train(tmp_path, resume_from_checkpoint=True, **changes).metrics, whole, rel=1e-2)
+
+
+def test_an_8_bit_optimizer_of_bitsandbytes_is_clipped(tmp_path):
+    bitsandbytes = pytest.importorskip("bitsandbytes")
+    model = nn.Linear(128, 128, bias=False, device=DEVICE)
+    optimizer = bitsandbytes.optim.AdamW8bit(model.parameters())
+    monitor = GradMonitor(model, optimizer, clip_grad_norm=1.0, log_optimizer_metrics=True)
+    model.weight.grad = torch.ones_like(model.weight)
+    metrics = monitor.step()
+    assert metrics["grad_norm"] == pytest.approx(128)
+    assert oracle.norm(model.weight.grad) == pytest.approx(1)
+    assert metrics["l2_norm/param/weight"] == pytest.approx(oracle.norm(model.weight))
+
+
+def test_stochastic_rounding_moves_the_mean_weight_as_float64_does():
+    means = []
+    for dtype in (torch.bfloat16, torch.float64):
+        model = nn.ParameterList([torch.full((1 << 16,), 1.5, dtype=dtype, device=DEVICE)])
+        optimizer = torch.optim.AdamW(model.parameters(), lr=2e-5, fused=True)
+        monitor = GradMonitor(model, optimizer, update_rounding="stochastic")
+        model[0].grad = torch.ones_like(model[0])
+        for _ in range(200):
+            monitor.step()
+        means.append(1.5 - model[0].detach().double().mean().item())
+    assert means[0] == pytest.approx(means[1], rel=0.03)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_norm_in_float32_and_the_triton_kernel_keep_their_precision(dtype, monkeypatch):
+    results = []
+    for use_triton in "01":
+        monkeypatch.setenv("TORCHTUNE_GRADNORM_TRITON", use_triton)
+        torch.manual_seed(0)
+        model = nn.Linear(8191, 4099, dtype=dtype, device=DEVICE)
+        optimizer = torch.optim.AdamW(model.parameters(), lr=2e-5, fused=True)
+        model.weight.grad, model.bias.grad = map(torch.rand_like, model.parameters())
+        results.append(GradMonitor(model, optimizer, log_optimizer_metrics=True).step())
+    exact = oracle.norm(model.weight.grad, model.bias.grad)
+    assert results[0]["grad_norm"] == pytest.approx(exact, rel=1e-6)
+    assert results[1] == pytest.approx(results[0], rel=1e-5)
 
 
 @pytest.mark.parametrize(("optimizer_metrics", "waits"), [(False, 1), (True, 2)])

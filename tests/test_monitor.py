@@ -353,7 +353,7 @@ def test_updates_of_a_weight_that_is_read_in_blocks(either_path):
     assert metrics["l2_norm/update/0"] == pytest.approx(oracle.norm(model[0] - before), rel=1e-5)
 
 
-class _Launches(TorchDispatchMode):
+class Launches(TorchDispatchMode):
     """Counts the operations that would each launch a kernel on a GPU."""
 
     count = 0
@@ -369,7 +369,7 @@ def test_small_tensors_share_their_launches_and_a_hook_makes_one(either_path):
         model = nn.ParameterList(torch.randn(8, 64) for _ in range(tensors))
         monitor = GradMonitor(model, AdamW(model.parameters(), fused=True), **options)
         for _ in range(2):  # The first step also makes the optimizer's state.
-            with _Launches() as counted:
+            with Launches() as counted:
                 for _ in range(2):
                     monitor.add_micro_batch(1)
                     sum(parameter.sum() for parameter in model).backward()

@@ -27,11 +27,12 @@ def build(family):
     return model
 
 
-def batch_of(rows):
-    """Each row is a length, and the span of its targets."""
+def batch_of(rows, prefix=0):
+    """Each row is a length, and the span of its targets. The first `prefix` tokens are equal."""
     samples = []
     for length, first, last in rows:
         tokens = torch.randint(3, 100, [length]).tolist()
+        tokens[:prefix] = range(3, 3 + min(prefix, length))
         labels = [token if first <= at <= last else -100 for at, token in enumerate(tokens)]
         samples.append({"tokens": tokens, "labels": labels})
     return Batch.from_collated(padded_collate_sft(samples), -100, torch.device("cpu"), pairs=False)
@@ -43,6 +44,10 @@ def batch_of(rows):
 def test_same_logits_and_gradients_as_the_padded_model(family, rows):
     model, batch = build(family), batch_of([*rows, (20, 1, 5)])
     assert (unpadded_inputs(model, batch) is None) == (family == "gemma2")  # Its own attention.
+    assert_like_the_padded_model(model, batch)
+
+
+def assert_like_the_padded_model(model, batch):
     ours = logits_at(model, batch, batch.positions, chunks=0)[0]
     padded = model(**batch.inputs).flatten(0, 1)[batch.positions]
     found, expected = (
@@ -50,6 +55,19 @@ def test_same_logits_and_gradients_as_the_padded_model(family, rows):
         for logits in (ours, padded)
     )
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
+@settings(max_examples=20)
+@given(
+    rows=st.lists(st.tuples(st.integers(12, 20), st.integers(1, 12), st.just(20)), max_size=3),
+    prefix=st.integers(0, 20),
+)
+def test_tokens_that_all_rows_begin_with_run_once_and_change_nothing(rows, prefix):
+    rows = [*rows, (20, 9, 20), (10, 8, 9)]
+    model, batch = build("llama3_1"), batch_of(rows, prefix)
+    if all(first < length for length, first, _ in rows):
+        assert batch.shared == min(prefix, *(first - 1 for _, first, _ in rows))
+    assert_like_the_padded_model(model, batch)
 
 
 def test_padding_costs_no_projection():

@@ -127,13 +127,13 @@ class ActivationStats:
         if not _is_whole(output):
             return self._spoil(name)
         with _aside(output.device):
-            if (live := self._positions.live_in(output.shape[:-1], output.device)) is None:
+            if (counts := self._positions.counts_in(output.shape[:-1], output.device)) is None:
                 return self._spoil(name)
-            wide = torch.promote_types(output.dtype, torch.float32)
+            live, wide = counts > 0, torch.promote_types(output.dtype, torch.float32)
             norms = torch.linalg.vector_norm(output, dim=-1, dtype=wide).where(live, 0)
             largest = torch.maximum(output.amax(-1), -output.amin(-1)).where(live, 0).amax()
-            count = live.sum() * output.shape[-1]
-            return self._add(name, self._exact(norms).square().sum(), count, largest)
+            squares = self._exact(norms).square() * self._exact(counts)
+            return self._add(name, squares.sum(), counts.sum() * output.shape[-1], largest)
 
     def _read_attention(self, call: dict[str, Any]) -> None:
         assert self._positions

@@ -19,18 +19,18 @@ class Positions:
         live: Those that a target can depend on: prompts and answers, and no padding.
         targets: Those that predict a target.
         unpadded: Where in the flattened batch the tokens are, if they may run as rows of length 1.
+        shared: How many of those, from the first on, stand for a token of every row.
     """
 
     live: Tensor | None = None
     targets: Tensor | None = None
     unpadded: Tensor | None = None
+    shared: int = 0
 
     @classmethod
-    def of_targets(
-        cls, targets: Tensor, attended: Tensor | None = None, unpadded: Tensor | None = None
-    ) -> "Positions":
+    def of_targets(cls, targets: Tensor, attended: Tensor | None = None) -> "Positions":
         live = targets.flip(1).cumsum(1).flip(1) > 0
-        return cls(live if attended is None else live & attended, targets, unpadded)
+        return cls(live if attended is None else live & attended, targets)
 
     @classmethod
     def of_call(cls, keywords: Mapping[str, Any], *, is_causal_lm: bool) -> "Positions":
@@ -52,11 +52,15 @@ class Positions:
         """The mask for values with one entry a position. None if they are laid out otherwise."""
         if self.live is None:
             return torch.ones(shape, dtype=torch.bool, device=device)
-        if shape == self.live.shape:
-            return self.live.to(device)
-        if self.unpadded is not None and shape == (len(self.unpadded), 1):
-            return self.live.flatten()[self.unpadded, None].to(device)
-        return None
+        return self.live.to(device) if shape == self.live.shape else None
+
+    def counts_in(self, shape: torch.Size, device: torch.device) -> Tensor | None:
+        """Like `live_in`, for unpadded tokens too: how many positions each entry stands for."""
+        if self.live is None or self.unpadded is None or shape != (len(self.unpadded), 1):
+            return self.live_in(shape, device)
+        counts = self.live.flatten()[self.unpadded, None].long()
+        counts[: self.shared] *= len(self.live)
+        return counts.to(device)
 
     def targets_in(self, shape: torch.Size, device: torch.device, selected: bool) -> Tensor | None:
         """Like `live_in`. `selected` logits are the targets' alone, followed by filler."""

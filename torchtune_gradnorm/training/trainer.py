@@ -227,7 +227,9 @@ class Trainer:
 def _positions(batch: Batch) -> Positions:
     targets = batch.labels.new_zeros(batch.labels.numel(), dtype=torch.bool)
     targets = targets.index_fill_(0, batch.positions, True).view_as(batch.labels)
-    return Positions.of_targets(targets, unpadded=batch.live_positions)
+    return dataclasses.replace(
+        Positions.of_targets(targets), unpadded=batch.live_positions, shared=batch.shared
+    )
 
 
 def _changing_weights(model: nn.Module) -> dict[str, Tensor]:

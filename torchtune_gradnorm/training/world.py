@@ -41,6 +41,9 @@ class World:
         except RuntimeError as error:
             raise refusal("dtype", settings.dtype, "this device lacks it; use fp32.") from error
 
+        # cuDNN plans attention anew for each length, and most steps have a new one.
+        torch.backends.cuda.enable_cudnn_sdp(False)
+
         self._owns_group = training.is_distributed() and not dist.is_initialized()
         if self._owns_group:
             # gloo stands beside NCCL, so that counts made on the host can be added there.

@@ -14,6 +14,8 @@ from numba.extending import intrinsic
 BLOCK = 1 << 16  # Threads share out whole blocks, so their number changes no float32 sum.
 _PARALLEL_FROM = 1 << 17  # Elements. Below this, waking the threads costs more than they save.
 FLOAT32, BFLOAT16 = np.uint32(0), np.uint16(0)  # Their types select a specialisation.
+RUN = 1024  # Elements that are added in float32.
+NARROW, WIDE = np.float32(0), np.float64(0)
 
 # Reordered sums vectorise. The other fast-math flags would assume away NaN and infinity.
 loop = numba.njit(
@@ -43,6 +45,12 @@ def load(_context: Any, address: Any, index: Any, kind: Any) -> Any:
         return builder.bitcast(bits, ir.FloatType())
 
     return numba.float32(address, index, kind), generate
+
+
+@loop
+def in_range(squares: float) -> bool:
+    """Whether float32 has held a sum of squares without underflow or overflow."""
+    return 1e-28 < squares < np.inf
 
 
 @loop

@@ -1,10 +1,12 @@
 """One read of each local shard, giving a row of float64 sums that add up across ranks."""
 
+import contextlib
+import contextvars
 import functools
 import importlib.util
 import math
 from array import array
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -12,7 +14,7 @@ import torch
 from torch import Tensor
 
 from torchtune_gradnorm.monitor.reduce.devices import (
-    has_float64,
+    CPU,
     numbers_to_device,
     summing_device,
     to_device,
@@ -25,6 +27,7 @@ PLAIN, DETAIL = (2.0,), (2.0, 1.0, math.inf)  # The norm order of each column.
 _KERNEL_ELEMENT_SIZES = {torch.float32: 4, torch.bfloat16: 2}
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _EMPTY = torch.empty(0, device="cpu")
+_GPU_DTYPE = contextvars.ContextVar("gpu_dtype", default=torch.float64)
 
 
 @functools.cache
@@ -35,14 +38,35 @@ def cpu_kernels() -> ModuleType | None:
     return importlib.import_module("torchtune_gradnorm.monitor.reduce.cpu_kernels")
 
 
-def kernel_element_sizes(tensors: Sequence[Any]) -> list[int]:
-    """Bytes an element for the dense CPU tensors that `cpu_kernels` can read, and 0 for others."""
+def kernel_element_sizes(tensors: Sequence[Any], device: torch.device = CPU) -> list[int]:
+    """Bytes an element for the dense tensors on `device` that a kernel can read, and else 0."""
+    on_cpu = device == CPU  # `is_cpu` is quicker than comparing devices.
     return [
         _KERNEL_ELEMENT_SIZES.get(t.dtype, 0)
-        if type(t) in _PLAIN_TYPES and t.is_cpu and t.is_contiguous()
+        if type(t) in _PLAIN_TYPES
+        and (t.is_cpu if on_cpu else t.device == device)
+        and t.is_contiguous()
         else 0
         for t in tensors
     ]
+
+
+@contextlib.contextmanager
+def float32_on_gpus() -> Iterator[None]:
+    """Most cards are slow at float64. The caller reads again without this, if `is_out_of_range`.
+
+    CUDA's multi-tensor norm adds at most 32 values in a row, and then pairs, so it keeps 1e-6.
+    """
+    token = _GPU_DTYPE.set(torch.float32)
+    try:
+        yield
+    finally:
+        _GPU_DTYPE.reset(token)
+
+
+def is_out_of_range(squares: Tensor) -> bool:
+    """Whether float32 may have overflowed or underflowed in one of these sums."""
+    return bool((squares.isinf() | ((squares > 0) & (squares < 1e-28))).any())
 
 
 def local_sums(shards: Sequence[Tensor | None], *, detail: bool = False) -> Tensor:
@@ -95,11 +119,12 @@ class NormAccumulator:
                 # One strided piece would take its whole list off CUDA's multi-tensor kernel.
                 kind = piece.device, piece.dtype, piece.is_contiguous()
                 groups.setdefault(kind, []).append((row, piece))
-        for (device, *_), group in groups.items():
+        for (device, dtype, _), group in groups.items():
             rows, norms = self._norms.setdefault(device, ([], {o: [] for o in self._orders}))
             rows += [row for row, _ in group]
             pieces = [piece for _, piece in group]
-            wide = torch.float64 if has_float64(device) else torch.float32
+            least = {"cpu": torch.float64, "cuda": _GPU_DTYPE.get()}.get(device.type, torch.float32)
+            wide = torch.promote_types(dtype, least)
             for order in self._orders:
                 norms[order] += torch._foreach_norm(pieces, order, dtype=wide)
 

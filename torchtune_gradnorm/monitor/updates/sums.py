@@ -1,6 +1,9 @@
 """The sums behind the optimizer metrics, for shards whose last update follows a `Rule`."""
 
+import importlib
+import os
 from collections.abc import Iterator, Sequence
+from types import ModuleType
 
 import torch
 from torch import Tensor
@@ -14,6 +17,7 @@ from torchtune_gradnorm.monitor.reduce.sums import (
     kernel_element_sizes,
     local_sums,
 )
+from torchtune_gradnorm.monitor.updates.formula import last_update
 from torchtune_gradnorm.monitor.updates.rules import Rule
 
 WEIGHT, MOMENT, UPDATE, LOST, COLUMNS = range(5)
@@ -29,12 +33,20 @@ def update_sums(rules: Sequence[Rule], device: torch.device) -> Tensor:
     factors = _factors(rules, device)
     if all(len(rule.operands) == 3 for rule in rules):
         columns = [[shard for rule in rules for shard in rule.operands[c]] for c in range(3)]
-        sizes = list(map(kernel_element_sizes, columns))
-        if all(sizes[0]) and sizes[0] == sizes[1] == sizes[2] and (kernels := cpu_kernels()):
+        sizes = [kernel_element_sizes(column, device) for column in columns]
+        if all(sizes[0]) and sizes[0] == sizes[1] == sizes[2] and (kernel := _kernel(device)):
             addresses = [list(map(Tensor.data_ptr, column)) for column in columns]
             counts = list(map(Tensor.numel, columns[0]))
-            return kernels.adam_sums([counts, sizes[0], *addresses], factors)
+            return kernel.adam_sums([counts, sizes[0], *addresses], factors)
     return _sums_with_torch([s for r in rules for s in zip(*r.operands, strict=True)], factors)
+
+
+def _kernel(device: torch.device) -> ModuleType | None:
+    """Triton's has not yet been timed on a real GPU, so it runs only when asked for."""
+    if device.type == "cpu":
+        return cpu_kernels() and importlib.import_module(f"{__package__}.cpu_kernel")
+    is_wanted = os.environ.get("TORCHTUNE_GRADNORM_TRITON") == "1"
+    return importlib.import_module(f"{__package__}.triton_kernel") if is_wanted else None
 
 
 def norm_sums(
@@ -107,10 +119,9 @@ def _read_updates(
     wide = torch.promote_types(weight.dtype, torch.float32)
     factors = to_device(factors.to(wide), weight.device)
     rate, correction, eps, decay = factors.T.reshape(4, -1, *[1] * (weight.ndim - 1))
-    update = exp_avg * rate
-    if exp_avg_sq is not None:
-        update /= exp_avg_sq.to(wide, copy=True).sqrt_().mul_(correction).add_(eps)
-    update.addcmul_(weight + update, decay)
+    root = torch.ones_like(rate) if exp_avg_sq is None else exp_avg_sq.to(wide, copy=True).sqrt_()
+    update = last_update(weight, exp_avg, root, rate, correction, eps, decay)
+    del root
     norms.read(update.unbind())
     lost = ((weight + update).to(weight.dtype) == weight).logical_and_(update != 0)
     return lost.reshape(len(lost), -1).sum(dim=1, dtype=torch.int32)

@@ -21,6 +21,8 @@ class Batch:
         labels: For each position the next token, or the ignore index.
         positions: Where in the flattened `labels` the targets are.
         live_positions: Those that a target can depend on: each row's, up to its last target.
+            The shared ones stand once, in the first row.
+        shared: How many tokens before any target all rows begin with, such as a system prompt.
         tokens: How many targets there are.
         samples: How many rows of the dataset it holds.
         weight: What the loss is a mean over: `tokens`, or for preference pairs `samples`.
@@ -33,6 +35,7 @@ class Batch:
     labels: Tensor
     positions: Tensor
     live_positions: Tensor
+    shared: int = 0
     tokens: int
     samples: int
     weight: int
@@ -56,6 +59,12 @@ class Batch:
         is_target = labels.numpy() != ignore_index
         is_live = np.logical_or.accumulate(is_target[:, ::-1], axis=1)[:, ::-1]
         is_live[0, 0] = True  # A batch with no target still runs one dummy position.
+        shared = 0
+        if collated.keys() == {"tokens"} and collated["tokens"].shape == labels.shape:
+            tokens = collated["tokens"].numpy()
+            shared = int(((tokens != tokens[0]) | is_target).any(axis=0).argmax())
+            shared *= len(labels) > 1 and bool(is_target.any(axis=1).all())
+            is_live[1:, :shared] = False
         positions, live = (torch.from_numpy(np.flatnonzero(mask)) for mask in (is_target, is_live))
         samples = len(labels) // 2 if pairs else len(labels)
         owners = positions // labels.shape[1] % samples
@@ -70,6 +79,7 @@ class Batch:
             labels=to_device(labels, device),
             positions=to_device(positions, device),
             live_positions=to_device(live, device),
+            shared=shared,
             tokens=len(positions),
             samples=samples,
             weight=samples if pairs else len(positions),

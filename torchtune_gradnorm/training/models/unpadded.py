@@ -2,6 +2,7 @@
 
 All else in a layer treats each position by itself, so the tokens go through as sequences of
 length one. Their layout travels as the `mask`, and so reaches a checkpointed layer's second run.
+Tokens that all rows begin with go through once, since causal attention gives them equal values.
 """
 
 from collections.abc import Callable
@@ -27,13 +28,17 @@ class _Padding:
     places: Tensor  # Of each token, in the flattened batch.
     rows: int
     length: int
+    shared: int
 
     def padded(self, heads: Tensor) -> Tensor:
         """From (tokens, heads, 1, width) to (rows, heads, length, width)."""
         heads = heads.squeeze(2)
         flat = heads.new_zeros(self.rows * self.length, *heads.shape[1:])
         flat[self.places] = heads
-        return flat.unflatten(0, (self.rows, self.length)).transpose(1, 2)
+        by_row = flat.unflatten(0, (self.rows, self.length))
+        if self.shared:
+            by_row[1:, : self.shared] = heads[: self.shared]
+        return by_row.transpose(1, 2)
 
     def unpadded(self, heads: Tensor) -> Tensor:
         return heads.transpose(1, 2).flatten(0, 1).index_select(0, self.places).unsqueeze(2)
@@ -88,5 +93,5 @@ def unpadded_inputs(model: nn.Module, batch: Batch) -> dict[str, Any] | None:
     return {
         "tokens": batch.inputs["tokens"].flatten()[live, None],
         "input_pos": (live % length)[:, None],
-        "mask": _Padding(live, rows, length),
+        "mask": _Padding(live, rows, length, batch.shared),
     }

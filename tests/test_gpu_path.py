@@ -1,0 +1,157 @@
+"""What can be checked of the GPU's path without one: devices, counts, values and compilation."""
+
+import importlib
+import importlib.util
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from fake_gpu import DEVICE, FakeGpu
+from test_monitor import Launches
+from torch import nn
+from torch.optim import SGD, AdamW
+
+from torchtune_gradnorm import GradMonitor, Mean, clip_grad_norm_
+from torchtune_gradnorm.monitor.updates import sums
+
+import oracle
+from runs import assert_agree
+
+needs_cuda_build = pytest.mark.skipif(
+    not torch.backends.cuda.is_built() or torch.cuda.is_available(),
+    reason="needs torch's CUDA build, on a machine with no GPU",
+)
+needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
+STATS = {"log_layer_norms": True, "log_optimizer_metrics": True, "log_noise_scale": True}
+
+
+def _step(device, gpu=None, *, tensors=4, size=1.0, dtype=torch.float32, kind=AdamW, **options):
+    """The second step's metrics. The autograd engine needs a real GPU, so we call its hooks."""
+    torch.manual_seed(0)
+    model = nn.ParameterList(torch.randn(8, 16).to(device, dtype) for _ in range(tensors))
+    monitor = GradMonitor(model, kind(model.parameters(), fused=kind is AdamW), **options)
+    for _ in range(2):
+        model.zero_grad()
+        gradients = (size * torch.randn(2, tensors, 8, 16)).to(device, dtype)
+        for weight, total in zip(model, gradients.sum(0), strict=True):
+            weight.grad = total
+        loss = gradients.abs().sum()
+        if gpu:
+            gpu.clear()
+        for of_micro_batch in gradients:
+            monitor.add_micro_batch(3)
+            for weight, gradient in zip(model, of_micro_batch, strict=True):
+                for hook in (weight._backward_hooks or {}).values():
+                    hook(gradient)
+        metrics = monitor.step({"loss": Mean(loss, 6), "lr": 0.1})
+    return metrics
+
+
+@needs_cuda_build
+@pytest.mark.parametrize(
+    ("options", "reads"),
+    [
+        ({}, 1),
+        ({"clip_grad_norm": 0.1, "log_layer_norms": True, "log_noise_scale": True}, 1),
+        ({"clip_grad_norm": 0.1, "kind": SGD} | STATS, 2),
+        ({"dtype": torch.bfloat16} | STATS, 2),
+        ({"dtype": torch.bfloat16, "update_rounding": "stochastic", "clip_grad_norm": 0.1}, 1),
+    ],
+)
+def test_no_step_mixes_devices_and_the_host_waits_once_for_each_reduction(options, reads):
+    with torch.compiler.set_stance("force_eager"), FakeGpu() as gpu:
+        metrics = _step(DEVICE, gpu, **options)
+    assert gpu.reads == reads
+    assert_agree([metrics], [_step("cpu", **options)])
+
+
+@needs_cuda_build
+@pytest.mark.parametrize(("options", "most"), [({}, 25), ({"log_layer_norms": True}, 40)])
+def test_the_launches_do_not_grow_with_the_tensors(options, most):
+    counts = []
+    for tensors in (4, 146):
+        with FakeGpu() as gpu:
+            _step(DEVICE, gpu, tensors=tensors, clip_grad_norm=0.1, **options)
+        counts.append(gpu.launches.total())
+    assert counts[0] == counts[1] <= most
+
+
+@needs_cuda_build
+@pytest.mark.parametrize("size", [1.0, 1e25, 1e-21])
+def test_the_norm_pays_for_float64_only_outside_the_range_of_float32(size):
+    with FakeGpu() as gpu:
+        norm = _step(DEVICE, gpu, size=size, clip_grad_norm=1.0)["grad_norm"]
+    assert gpu.norm_dtypes == [torch.float32] + [torch.float64] * (size != 1)
+    assert norm == pytest.approx(size * _step("cpu")["grad_norm"], rel=1e-6, abs=0)
+
+
+@needs_cuda_build
+def test_clip_grad_norm_takes_gradients_on_both_devices():
+    with FakeGpu():
+        weights = [nn.Parameter(torch.zeros(8, device=device)) for device in (DEVICE, "cpu")]
+        for weight in weights:
+            weight.grad = torch.ones_like(weight)
+        assert clip_grad_norm_(weights, 1.0).item() == 4
+        assert [weight.grad.sum().item() for weight in weights] == [2, 2]
+
+
+def _triton_kernel():
+    return importlib.import_module("torchtune_gradnorm.monitor.updates.triton_kernel")
+
+
+def _interpreted():
+    kernel, cpu_kernel = _triton_kernel(), sums._kernel
+    shapes = [(33_000,), (3, 5), (7,), (1, 1)]
+    dtypes, sizes = [torch.bfloat16, torch.float32] * 2, [1, 1, 1e-20, 1e18]
+    results = []
+    for chosen in (lambda _: kernel, cpu_kernel):
+        sums._kernel = chosen
+        torch.manual_seed(0)
+        model = nn.ParameterList(map(lambda s, d: torch.randn(s).to(d), shapes, dtypes))
+        optimizer = AdamW(model.parameters(), 2e-3, weight_decay=0.1, fused=True)
+        for weight, size in zip(model, sizes, strict=True):
+            weight.grad = torch.randn_like(weight) * size
+        before = model[1].detach().double()
+        results.append(GradMonitor(model, optimizer, log_optimizer_metrics=True).step())
+    assert results[0]["l2_norm/update/1"] == pytest.approx(oracle.norm(model[1] - before), rel=1e-4)
+    assert results[0] == pytest.approx(results[1], rel=1e-6, abs=0)
+    assert 0.1 < results[0]["update_lost_fraction"] < 0.9
+
+    class Counted:
+        def __getitem__(self, grid):
+            launched.append(grid)
+            return lambda *arguments: arguments[-1].zero_()
+
+    sums._kernel, kernel.kernel, launched = (lambda _: kernel), Counted(), []
+    model = nn.ParameterList(torch.ones(rows) for rows in range(1, 147))  # As Llama-3.2-1B has.
+    monitor = GradMonitor(model, AdamW(model.parameters(), fused=True), log_optimizer_metrics=True)
+    sum(weight.sum() for weight in model).backward()
+    monitor.step()
+    with Launches() as counted:
+        monitor.step()
+    assert len(launched) == 2
+    assert counted.count < 100
+
+
+@needs_triton
+def test_the_triton_kernel_gives_the_same_optimizer_metrics_in_one_launch():
+    """In a process of its own, as Triton chooses its interpreter when it is imported."""
+    command = [sys.executable, "-c", f"import {__name__}; {__name__}._interpreted()"]
+    environment = os.environ | {"TRITON_INTERPRET": "1"}
+    subprocess.run(command, cwd=Path(__file__).parent, env=environment, check=True)
+
+
+@needs_triton
+@pytest.mark.parametrize("capability", [80, 90])
+def test_the_triton_kernel_compiles(capability):
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    signature = {"table": "*i64", "factors": "*fp32", "rows": "*i64", "blocks": "*i64"}
+    source = triton.compiler.ASTSource(_triton_kernel().kernel, signature | {"out": "*fp64"})
+    compiled = triton.compile(source, target=GPUTarget("cuda", capability, 32))
+    assert f".target sm_{capability}" in compiled.asm["ptx"]
+    assert compiled.asm["cubin"]
