@@ -1,3 +1,8 @@
+import os
+
+# Before torch loads: idle threads would spin, on the cores that other tests' ranks need.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings

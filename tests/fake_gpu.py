@@ -49,7 +49,8 @@ class FakeGpu(TorchDispatchMode):
         if target != "cuda" and FakeTensor not in map(type, tree_leaves((args, kwargs))):
             return values
         if target == "cpu" or name.startswith("_local_scalar_dense"):
-            self.reads += name.startswith(("_to_copy", "_local_scalar_dense"))
+            is_read = name.startswith(("_to_copy", "_local_scalar_dense"))
+            self.reads += is_read and not kwargs.get("non_blocking")
             return values
         if not (operation.is_view or "empty" in name):
             self.launches[name] += 1

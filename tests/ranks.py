@@ -1,24 +1,26 @@
 """Real gloo ranks, forked from a server that has already paid for the imports."""
 
-import multiprocessing
+import multiprocessing.forkserver
 import os
 import pickle
 import socket
 import sys
 import traceback
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(
-    ["pytest", "kagglehub", "torch.distributed.run", "torchtune_gradnorm.training", "warm_up"]
-)
-TIMEOUT = 300
+CONTEXT.set_forkserver_preload(["warm_up"])
+TIMEOUT = 600  # DeepSpeed compiles its operations in the first test that needs them.
 
 
 def start(size, function, *args):
     """Start `function(*args)` in the environment that torchrun gives. Size 0 is no launcher."""
+    # Before Python 3.13 the server does not get this process's `sys.path`.
+    with patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path)):
+        multiprocessing.forkserver.ensure_running()
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]

@@ -67,7 +67,7 @@ def test_a_resumed_run_logs_what_the_whole_run_logs(tmp_path, ranks, changes):
     resumed = train(tmp_path, ranks=ranks, **changes, **RESUME)
     assert (resumed.steps, timeless(resumed.metrics)) == (whole.steps, timeless(whole.metrics))
     assert_same_weights(saved_weights(tmp_path, 1), weights)
-    assert len(list(tmp_path.glob("gradnorm/*"))) == 1
+    assert len(list(tmp_path.glob("gradnorm/*.jsonl"))) == 1
 
 
 def test_resumes_on_another_number_of_ranks(tmp_path):

@@ -115,7 +115,7 @@ def _with_stock_recipes_stubbed(arguments):
 
 
 def test_a_stock_recipe_says_which_of_our_keys_it_ignores():
-    stock = ["run", "dev/early_exit_finetune_distributed", "--config", "llama2/7B_full_early_exit"]
+    stock = ["run", "generate", "--config", "generation"]
     assert launch(0, _with_stock_recipes_stubbed, stock) == [(None, "")]
     [(_, warning)] = launch(0, _with_stock_recipes_stubbed, [*stock, "clip_grad_norm=1"])
     assert "ignores clip_grad_norm" in warning

@@ -6,6 +6,8 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import pytest
 import torch
@@ -13,18 +15,27 @@ from fake_gpu import DEVICE, FakeGpu
 from test_monitor import Launches
 from torch import nn
 from torch.optim import SGD, AdamW
+from torchtune.data import padded_collate_sft
+from torchtune.models.llama2 import llama2
+from torchtune.modules.loss import CEWithChunkedOutputLoss
 
 from torchtune_gradnorm import GradMonitor, Mean, clip_grad_norm_
+from torchtune_gradnorm.monitor.sample_losses import SampleLosses
 from torchtune_gradnorm.monitor.updates import sums
+from torchtune_gradnorm.training import Batch, TokenLoss, predict
+from torchtune_gradnorm.training.models.unpadded import allow_unpadded
+from torchtune_gradnorm.training.sample_losses import collecting
 
 import oracle
-from runs import assert_agree
+import parts
+from runs import SHAPE, assert_agree
 
 needs_cuda_build = pytest.mark.skipif(
     not torch.backends.cuda.is_built() or torch.cuda.is_available(),
     reason="needs torch's CUDA build, on a machine with no GPU",
 )
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
+OFF = SimpleNamespace(compile=False, custom_sharded_layers=None)
 STATS = {"log_layer_norms": True, "log_optimizer_metrics": True, "log_noise_scale": True}
 
 
@@ -96,6 +107,26 @@ def test_clip_grad_norm_takes_gradients_on_both_devices():
             weight.grad = torch.ones_like(weight)
         assert clip_grad_norm_(weights, 1.0).item() == 4
         assert [weight.grad.sum().item() for weight in weights] == [2, 2]
+
+
+@needs_cuda_build
+def test_a_recipes_forward_pass_and_the_samples_losses_never_wait(tmp_path):
+    samples, results = parts.samples(4, system=[5, 6, 7]), []
+    loss = TokenLoss(MagicMock(**{"build.return_value": CEWithChunkedOutputLoss()}, settings=OFF))
+    for device in (DEVICE, torch.device("cpu")):
+        with FakeGpu() as gpu, torch.no_grad():
+            torch.manual_seed(0)
+            with device:
+                allow_unpadded(model := llama2(**SHAPE))
+            collated, collector = padded_collate_sft(samples), SampleLosses(tmp_path, 0, 1)
+            batch = Batch.from_collated(collated, -100, device, pairs=False, row_ids=range(4))
+            gpu.clear()
+            with collecting(collector, batch):
+                total = loss(batch, *predict(model, batch, loss)).total
+            assert (gpu.reads, total.device, batch.shared) == (0, device, 2)
+            results.append(total.item())
+            assert collector._micro_batches[0].losses.sum() == pytest.approx(results[-1])
+    assert results[0] == pytest.approx(results[1])
 
 
 def _triton_kernel():

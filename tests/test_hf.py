@@ -296,7 +296,7 @@ def test_one_device_with_tensorboard_resume_and_report(tmp_path):
     [events] = tmp_path.glob("runs/*/events*")
     tags = EventAccumulator(str(events)).Reload().Tags()["scalars"]
     assert {f"train/{key}" for key in whole[-1] if key != "step"} <= set(tags)
-    assert len(list(tmp_path.glob("gradnorm/*"))) == 1
+    assert len(list(tmp_path.glob("gradnorm/*.jsonl"))) == 1
     assert_agree(stored(tmp_path).metrics, whole, keys=["loss", "grad_norm", "noise_scale/trace"])
     assert "The present limit, 0.1, clips 100%" in "".join(write_report([tmp_path]))
 

@@ -99,7 +99,8 @@ def wait_for(condition, is_alive):
 
 def has_steps(folder, count):
     return any(
-        file.read_text().count('"type":"metrics"') >= count for file in folder.glob("gradnorm/*")
+        file.read_text().count('"type":"metrics"') >= count
+        for file in folder.glob("gradnorm/*.jsonl")
     )
 
 

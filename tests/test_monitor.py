@@ -443,7 +443,7 @@ def test_state_is_plain_and_a_restored_monitor_continues_its_records(tmp_path):
     expected = [step(norm, 0) for norm in norms[:25]]
     state = json.loads(json.dumps(monitor.state_dict()))
     expected += [step(norm, 0) for norm in norms[25:]]
-    [file] = tmp_path.glob("gradnorm/*")
+    [file] = tmp_path.glob("gradnorm/*.jsonl")
     file.write_text(file.read_text() + '{"format":1,"ty')
 
     _, monitor, step = vector(**options)
@@ -453,7 +453,7 @@ def test_state_is_plain_and_a_restored_monitor_continues_its_records(tmp_path):
     assert stored(tmp_path).steps == list(range(1, 34))
     assert stored(tmp_path).metrics[-1] == expected[-1] == {"grad_norm": 1, "skipped_steps": 2}
     vector(**options)[2](1, 1)
-    assert len(list(tmp_path.glob("gradnorm/*"))) == 2
+    assert len(list(tmp_path.glob("gradnorm/*.jsonl"))) == 2
 
 
 @given(st.floats(min_value=1e-30, max_value=1e30), st.sampled_from(["{!r}", "{:.17e}", " {!r} "]))

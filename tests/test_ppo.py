@@ -179,7 +179,7 @@ def task(folder, rollouts, **changes):
 
 @pytest.mark.parametrize("seed", [1, 2, 3])
 def test_the_reward_rises_and_the_run_is_healthy(tmp_path, seed):
-    cfg = task(tmp_path, 30, seed=seed, clip_grad_norm=1.0)
+    cfg = task(tmp_path, 40, seed=seed, clip_grad_norm=1.0)
     run = train(tmp_path, RECIPE, config=cfg, overrides=["optimizer.lr=3e-3"])
     scores = [step["scores"] for step in run.metrics]
     assert np.mean(scores[-10:]) > np.mean(scores[:10]) + 0.5

@@ -1,4 +1,5 @@
 import math
+import pydoc
 import re
 import sys
 from dataclasses import fields
@@ -115,7 +116,9 @@ def test_every_stock_config_passes_and_every_key_that_stock_reads_is_known():
         parsed.refuse_unfit("cuda", 8)
         if "vision" not in cfg.model._component_:  # Those import torchvision.
             (fingerprint := Fingerprint({})).add_section("model", cfg.model)
-            assert fingerprint.parts["model"]["_component_"] in cfg.model._component_
+            builder = pydoc.locate(cfg.model._component_)  # Llama 3.3's is an alias of 3.1's.
+            name = getattr(builder, "__name__", cfg.model._component_)
+            assert fingerprint.parts["model"]["_component_"] in name
         unused.update(unused_keys(cfg, KNOWN_KEYS, ""))
         for key in fields(Settings)[2:]:
             if cfg.get(key.name) is not None:

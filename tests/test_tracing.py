@@ -261,7 +261,7 @@ def test_the_budget_grows_with_the_run_and_survives_a_resume():
 
     first, second = (OriginFinder(model, Ranks([], CPU), CPU) for _ in range(2))
     assert [is_replayed(first, step) for step in range(21)] == [True] * 20 + [False]
-    second.load_state_dict(first.state_dict())
+    second.budget.load_state_dict(first.budget.state_dict())
     assert [is_replayed(second, step) for step in (99, 100, 101)] == [False, True, False]
 
 

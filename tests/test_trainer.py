@@ -54,7 +54,7 @@ def test_a_trainer_goes_back_in_the_middle_of_a_run_and_repeats_itself(tmp_path,
         train(tmp_path / "a", recipe, **common | EVERYTHING),
         train(tmp_path / "b", **common | EVERYTHING),
     )
-    assert next((tmp_path / "a/gradnorm").iterdir()).read_text().count('"type":"start"') == 2
+    assert next(tmp_path.glob("a/gradnorm/*.jsonl")).read_text().count('"type":"start"') == 2
     assert (twice.steps, timeless(twice.metrics)) == (once.steps, timeless(once.metrics))
     assert_same_weights(saved_weights(tmp_path / "a"), saved_weights(tmp_path / "b"))
 
