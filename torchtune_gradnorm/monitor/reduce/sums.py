@@ -124,7 +124,7 @@ class NormAccumulator:
             rows += [row for row, _ in group]
             pieces = [piece for _, piece in group]
             least = {"cpu": torch.float64, "cuda": _GPU_DTYPE.get()}.get(device.type, torch.float32)
-            wide = torch.promote_types(dtype, least)
+            wide = dtype if dtype == torch.float64 else least
             for order in self._orders:
                 norms[order] += torch._foreach_norm(pieces, order, dtype=wide)
 

@@ -22,8 +22,8 @@ from torchtune_gradnorm.monitor.updates.rules import Rule
 
 WEIGHT, MOMENT, UPDATE, LOST, COLUMNS = range(5)
 
-# A GPU wants few launches, and temporaries must stay under 64 MiB. A stack is one more copy.
-_BLOCK_BYTES, _STACK_ELEMENTS = 16 << 20, 1 << 20
+# A GPU wants few launches, and four temporaries must stay under 64 MiB. A stack is one more copy.
+_BLOCK_BYTES, _STACK_ELEMENTS = 15 << 20, 1 << 20
 
 Operands = Sequence[Tensor]  # One shard's weights, exp_avg, and any exp_avg_sq.
 
