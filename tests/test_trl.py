@@ -14,6 +14,7 @@ from test_hf import adapters, build_model, hf_name
 from torchtune_gradnorm import SettingError
 from torchtune_gradnorm.analysis.verdict import verdict_on
 from torchtune_gradnorm.records.history import History
+from torchtune_gradnorm.records.samples import SampleStore
 
 import oracle
 from ranks import launch
@@ -122,6 +123,7 @@ def _cases(folder, is_alone):
         if method != "sft":
             with pytest.raises(SettingError, match=f"log_noise_scale=True: {method.upper()}"):
                 attach(build_trainer(folder, method), log_noise_scale=True)
+    runs["padding-free"] = train(folder / "free", "sft", {}, padding_free=True, max_length=None)
     if is_alone:
         learning = {"per_device_train_batch_size": 32, "gradient_accumulation_steps": 1}
         learning |= {"max_steps": 36, "learning_rate": 3e-3, "max_grad_norm": 1, "save_steps": 36}
@@ -197,6 +199,19 @@ def test_agrees_with_the_oracle(runs, ranks, method):
     assert min(step["grad_norm"] for step in wanted) > 0
     assert_agree(history, wanted, keys=wanted[0].keys() - {"loss"})
     assert_agree(history, wanted, keys=["loss"], absolute=1e-6)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("case", ["sft", "padding-free"])
+def test_sft_stores_each_samples_loss_from_its_fused_head(runs, ranks, case):
+    visits = SampleStore.beside(max(runs[ranks][0][case].folder.glob("gradnorm/*.jsonl"))).read()
+    assert sorted(visits["index"]) == list(range(24))
+    model, found = oracle.Llama(start_weights() | adapters()), visits["index"].tolist()
+    for index, (prompt, answer, _) in enumerate(token_rows(8)):
+        logits, labels = model.at_targets(*answered(prompt, answer))
+        losses = F.cross_entropy(logits.detach(), labels, reduction="none")
+        both = [visits[key][found.index(index)] for key in ("loss", "max_loss")]
+        assert both == pytest.approx([losses.mean().item(), losses.max().item()], rel=1e-5)
 
 
 @each_case

@@ -12,7 +12,11 @@ _MOST_NODES = 24  # Between a model's loss and its cross-entropy.
 
 
 def token_losses(output: Mapping[str, Any], targets: Tensor) -> Tensor | None:
-    """One for each of `targets`, and meaningless where one is ignored. None without logits."""
+    """One for each of `targets`, and meaningless where one is ignored. None if none is at hand."""
+    if type(own := output.get("log_probs")) is Tensor and "label_mask" in output:
+        # TRL's fused head. It leaves out the last position, unless the labels came shifted.
+        missing = targets.shape[1] - own.shape[1]
+        return F.pad(-own, (0, missing)) if missing in (0, 1) else None
     places = targets.reshape(-1, 1).clamp(min=0)
     log_probs, logits = _saved_log_probs(output.get("loss")), output.get("logits")
     if log_probs is not None and log_probs.ndim == 2 and len(log_probs) == len(places):
