@@ -114,7 +114,7 @@ class History:
         parts = [f"{self.state}, {self.last_step:,}{of_planned} steps"]
         if len(loss := self.series("loss").values):
             first, last = (f"{v:.4g}" if np.isfinite(v) else "not finite" for v in loss[[0, -1]])
-            parts.append(f"loss {first} at first and {last} at last")
+            parts.append(f"loss {first}" + f" at first and {last} at last" * (len(loss) > 1))
         if self.earlier_runs:
             parts.append(f"the latest of {self.earlier_runs + 1} runs in {self.file.parent}")
         return ", ".join(parts) + "."
