@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from torchtune_gradnorm import SettingError, data_files
-from torchtune_gradnorm.data_files import MAX_DEPTH, MAX_ROW_LENGTH, read_rows, row_text, row_texts
+from torchtune_gradnorm.data_files import MAX_DEPTH, MAX_ROW_LENGTH, read_rows, row_texts
 
 TEXT = st.text(st.sampled_from('a "\\\n\r[]{},é🙂\u2028\x85'), max_size=12)
 ROW = st.fixed_dictionaries(
@@ -46,13 +46,12 @@ def test_any_layout_gives_the_same_rows_and_their_lines(
     ]
     places = list(enumerate(lines))
     assert row_texts(path, places[::-1]) == texts[::-1]
-    assert row_text(path, *places[-1]) == texts[-1]
-    assert row_text(path, len(rows), content.count("\n") + 2) is None
+    assert row_texts(path, [(len(rows), content.count("\n") + 2)]) == [None]
 
 
 def test_a_row_is_not_taken_for_the_end_of_the_one_before(tmp_path):
     (tmp_path / "rows").write_text('[{"a": [\n{"b": 1}]}, {"a": []}]')
-    assert row_text(tmp_path / "rows", 1, 2) == '{"a": []}'
+    assert row_texts(tmp_path / "rows", [(1, 2)]) == ['{"a": []}']
 
 
 def test_a_row_is_found_without_parsing_those_before_it(tmp_path):
@@ -60,7 +59,7 @@ def test_a_row_is_found_without_parsing_those_before_it(tmp_path):
     (tmp_path / "array").write_text('[\n{broken},\n {\n"a": 1},\n{"a": 2}\n]')
     assert row_texts(tmp_path / "lines", [(1, 3), (0, 2)]) == ['{"a": 1}', None]
     assert row_texts(tmp_path / "array", [(1, 3), (2, 5)]) == ['{\n"a": 1}', '{"a": 2}']
-    assert row_text(tmp_path / "gone", 0, 1) is None
+    assert row_texts(tmp_path / "gone", [(0, 1)]) == [None]
 
 
 def test_joined_files_may_have_a_mark_in_the_middle(tmp_path):

@@ -77,10 +77,6 @@ def row_texts(path: Path, places: Sequence[tuple[int, int]]) -> list[str | None]
     return [found.get((position, line)) for position, line in places]
 
 
-def row_text(path: Path, position: int, line: int) -> str | None:
-    return row_texts(path, [(position, line)])[0]
-
-
 @contextlib.contextmanager
 def _open(path: Path) -> Iterator["_Cursor"]:
     with path.open("rb") as file:
