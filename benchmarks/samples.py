@@ -91,8 +91,8 @@ def time_at_scale(size, folder, ranks=8):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("data", type=Path, nargs="?")
-    parser.add_argument("--rows", type=int, default=560)
-    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--rows", type=int, default=420)
+    parser.add_argument("--seed", type=int, default=2)
     parser.add_argument("--scale", type=int)
     parser.add_argument("--keep", type=Path, help="an output_dir for the run")
     args = parser.parse_args()

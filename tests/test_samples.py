@@ -216,6 +216,15 @@ def test_a_hard_row_ranks_first_wherever_it_comes_and_early_rows_do_not(seed, ba
     assert (first.index, first.is_far_out) == (found["index"][at], True)
 
 
+def test_a_row_that_repeats_itself_ranks_first_and_a_merely_easy_one_does_not():
+    found = made_up(0, 8)
+    found["loss"][[300, 500]] /= 20
+    found["max_loss"][500] /= 20
+    ranked = [suspect.index for suspect in Ranking(found).top(10)]
+    assert ranked[0] == found["index"][300]
+    assert found["index"][500] not in ranked
+
+
 def test_rows_are_not_blamed_for_bad_weights():
     found = made_up(0, 8)
     for column in ("loss", "max_loss"):

@@ -47,8 +47,12 @@ class Ranking:
             timeline = _Timeline(steps[is_sound])
             scores, self._usual[is_sound] = timeline.deviations(visits["loss"][is_sound])
             largest = visits["max_loss"][is_sound]
-            has_tokens = np.isfinite(largest).all()  # A preference pair has one loss.
-            scores += timeline.deviations(largest)[0] if has_tokens else scores
+            if np.isfinite(largest).all():
+                # A row that repeats itself is far too easy on average, yet has one hard token.
+                np.abs(scores, out=scores)
+                scores += timeline.deviations(largest)[0]
+            else:  # A preference pair has one loss.
+                scores *= 2
             self.scores[is_sound] = timeline.without_bad_steps(scores)
         self.scores[_lone(is_broken)] = np.inf
 
