@@ -5,9 +5,11 @@ import io
 import statistics
 import sys
 import time
+from unittest import mock
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 
 
 def medians(contenders, rounds, prepare=lambda: None, wait=lambda: None):
@@ -47,7 +49,8 @@ def compare(input_, work, times):
 def bf16_products_in_fp32():
     """For a CPU without bf16 instructions, whose bf16 matrix products are three times as slow.
 
-    The values are the same: both ways add in float32, and round the result once.
+    Matrix products keep their values: both ways add in float32, and round the result once.
+    Attention loses one rounding, that of its probabilities.
     """
 
     def product(left, right):
@@ -55,7 +58,11 @@ def bf16_products_in_fp32():
         out = left.new_empty(0, dtype=wide)
         return torch.mm(left.to(wide), right.to(wide), out=out).to(left.dtype)
 
-    with torch.library._scoped_library("aten", "IMPL") as library:
+    def attention(query, key, value, *rest, kernel=F.scaled_dot_product_attention, **keywords):
+        return kernel(query.float(), key.float(), value.float(), *rest, **keywords).to(query.dtype)
+
+    patched = mock.patch.object(F, "scaled_dot_product_attention", attention)
+    with torch.library._scoped_library("aten", "IMPL") as library, patched:
         library.impl("mm", product, "CPU")
         yield
 

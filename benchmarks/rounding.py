@@ -13,8 +13,9 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.nn.functional as F
+from omegaconf import OmegaConf
 from torchtune.modules import TransformerDecoder
-from whole_step import Clocked, launch
+from whole_step import Clocked, config_for, launch
 
 from torchtune_gradnorm.datasets import jsonl_dataset
 from torchtune_gradnorm.tokenizer import ChatMLTokenizer
@@ -58,8 +59,15 @@ class Validating(Clocked):
         self.since = time.perf_counter()
 
 
+def constant_rate(*arguments):
+    cfg = OmegaConf.load(path := config_for(*arguments))
+    del cfg.lr_scheduler
+    OmegaConf.save(cfg, path)
+    return path
+
+
 def curve(args, folder, side, rate, seed):
-    """Rows of seconds and validation loss, and the peak memory."""
+    """Rows of seconds and validation loss."""
     os.environ["CURVE_FILE"] = file = f"{folder}/{side}_{rate}_{seed}"
     early = [1, 2, 3, 4, 6, 8, 12, 16, 22] * (side == "ours" and rate == args.rates[0])
     logger = [
@@ -73,7 +81,8 @@ def curve(args, folder, side, rate, seed):
     logger += ["metric_logger.tokenizer.system_prompt=${tokenizer.system_prompt}"]
     # Stock has one order for all seeds, so each seed gets a file in its own order.
     data = [f"dataset.data_files={folder}/{seed}.jsonl", "shuffle=False", f"optimizer.lr={rate}"]
-    launch(RECIPE, args, *logger, *data, "~lr_scheduler", *SIDES[side], stock=side == "stock")
+    is_stock = side == "stock"
+    launch(RECIPE, args, *logger, *data, *SIDES[side], stock=is_stock, make_config=constant_rate)
     return np.loadtxt(file, ndmin=2)
 
 
