@@ -126,8 +126,10 @@ def test_stop_ends_your_own_loop_and_rollback_is_refused(tmp_path, check):
         loop([], on_divergence="rollback")
 
 
-def judged(losses, validation=()):
+def judged(losses, validation=(), **updates):
     judge, names = Judge(), []
+    if updates:
+        judge.updates.add(4, {"lr": 1e-5, "weight_norm": 1.0, "is_comparable": True} | updates)
     for step, loss in enumerate(losses, start=1):
         judge.add_step(step, {"loss": loss}, 1.0, has_incident=False)
         judge.load_state_dict(json.loads(json.dumps(judge.state_dict())))
@@ -135,6 +137,17 @@ def judged(losses, validation=()):
     for step, loss in enumerate(validation, start=1):
         judge.add_validation_loss(step, loss)
     return judge.verdict(), names
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_noisy_loss_has_stalled_only_if_the_weights_stand_still_and_is_told_once(seed):
+    rng = random.Random(seed)
+    flat = [1.0] * 8 + [rng.lognormvariate(0, 0.25) for _ in range(292)]
+    slow = [loss * (1 - step / 1500) for step, loss in enumerate(flat)]
+    _, names = judged(slow, update_ratio=1e-4, update_lost_fraction=0.98)
+    assert set(names) == {"unknown", "healthy"}
+    _, names = judged(flat, update_ratio=1e-7, update_lost_fraction=0.0)
+    assert set(names[names.index("stalled") :]) == {"stalled"}
 
 
 def falling(seed, scale=1.0, noise=0.1, steps=150):

@@ -48,6 +48,7 @@ class _Seen:
     first_validation: float = 0.0
     last_validation: float | None = None
     attention_logit: float = 0.0
+    is_flat: bool = False
 
 
 class Judge:
@@ -100,6 +101,7 @@ class Judge:
             )
         else:
             self._add_good_step(loss)
+        seen.is_flat = self._is_flat()
 
     def add_validation_loss(self, step: int, loss: float) -> None:
         seen = self._seen
@@ -156,6 +158,16 @@ class Judge:
             <= 1.1 * episode.loss_before + self._loss.scatter
         )
 
+    def _is_flat(self) -> bool:
+        if self._seen.steps < _STALL_AFTER or not self._loss.is_usable:
+            return False
+        (gain, error), least = self._loss.gain_and_error, 0.02 * self._loss.start
+        if self._seen.is_flat:  # Only a fall beyond doubt ends it, or noise would do so often.
+            return gain - 3 * error < least
+        if self.updates.are_negligible:
+            return gain < max(least, error)
+        return gain + 3 * error < least
+
     def _has_learned_well(self) -> bool:
         return self._loss.is_usable and self._loss.level < self._loss.first[0] / 4
 
@@ -177,7 +189,7 @@ class Judge:
             return Verdict(
                 name="unknown", evidence="The gradient shows no trouble, but no loss was given."
             )
-        evidence = f"The loss went from {self._loss.first[0]:.3g} to about {self._loss.level:.3g}."
+        evidence = f"The loss went from about {self._loss.start:.3g} to {self._loss.level:.3g}."
         return Verdict(name="healthy", evidence=evidence)
 
     def _diverged(self) -> Verdict | None:
@@ -281,13 +293,9 @@ class Judge:
                 evidence="The gradient is exactly zero.",
                 cause="The loss ignores the trained weights, or the activations are saturated.",
             )
-        if self._seen.steps < _STALL_AFTER or not loss.is_usable:
+        if not self._seen.is_flat:
             return None
-        gain, error = loss.gain_and_error
         cause, fix = self.updates.why_too_small(self.rate_key)
-        # With no cause to point to, the loss must be flat beyond doubt.
-        if gain + (0 if cause else 3 * error) >= max(0.02 * loss.start, error if cause else 0):
-            return None
         evidence = f"The loss has stayed near {loss.start:.3g}."
         return Verdict(name="stalled", step=1, evidence=evidence, cause=cause, fix=fix)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 ROUNDING_FIX = "update_rounding=stochastic"
 
-_OUTSIZED, _LARGE = 0.1, 0.003  # Of a weight's norm, in one step.
+_OUTSIZED, _LARGE, _TINY = 0.1, 0.003, 1e-5  # Of a weight's norm, in one step.
 _EARLY_STEPS = 128
 _LEAST_TENSORS = 8  # A toy model may well cross its own norm in a few steps.
 # These start at or near zero, so that their first updates are rightly as large as they are.
@@ -80,6 +80,12 @@ class UpdateEvidence:
         return (self.largest_ratio or 0.0) >= _LARGE
 
     @property
+    def are_negligible(self) -> bool:
+        """A model that loses 98% of its updates still learns, slowly."""
+        is_tiny = self.largest_ratio is not None and self.largest_ratio < _TINY
+        return is_tiny or (self.lost_fraction or 0.0) >= 0.999
+
+    @property
     def swamp_the_weights(self) -> bool:
         return self.are_outsized and self.growth >= 1.5
 
@@ -94,7 +100,7 @@ class UpdateEvidence:
 
     def why_too_small(self, rate_key: str) -> tuple[str | None, str | None]:
         """The cause and the fix, if the updates cannot be moving the weights."""
-        if self.largest_ratio is not None and self.largest_ratio < 1e-5:
+        if self.largest_ratio is not None and self.largest_ratio < _TINY:
             cause = (
                 "The learning rate is likely too low: no measured step changed the weights by "
                 f"more than {self.largest_ratio:.0e}."

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map_only
+from torch.utils.serialization import config as serialization_config
 
 from torchtune_gradnorm.monitor.reduce.ranks import Ranks
 from torchtune_gradnorm.monitor.reduce.shards import local_shard
@@ -60,7 +61,9 @@ class Shards:
                 torch.save(self._rest, file)
 
         gathered(ranks, write_rest)
-        with writing(folder):
+        # The manifest's checksums are taken later, while training goes on.
+        unchecked = serialization_config.patch("save.compute_crc32", False)  # type: ignore[attr-defined]
+        with writing(folder), unchecked:
             writer = dcp.FileSystemWriter(folder, sync_files=False)
             dcp.save(self._tensors, storage_writer=writer, **_group_of(ranks))
 
