@@ -167,7 +167,7 @@ def shares_of_a_step(texts):
     watch.clock("theirs", Closure, "__call__")
     watch.clock("theirs", Accelerator, "backward")
     watch.clock("theirs", trl.SFTTrainer, "training_step", "log")
-    watch.clock("theirs", torch.optim.Adam, "step")
+    watch.clock("theirs", torch.optim.AdamW, "step")
     register_optimizer_step_post_hook(watch.lap)
     for name, run in {
         "Lightning": in_lightning,

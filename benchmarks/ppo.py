@@ -33,14 +33,15 @@ def ppo_config(_recipe, args, folder):
     classifier = "torchtune.models.mistral.mistral_classifier"
     cfg.reward_and_value_model = cfg.policy_model | {"_component_": classifier, "num_classes": 1}
     del cfg.reward_and_value_model.scale_factor
+    (start := Path(folder, "start")).mkdir()
     for model, keys in {
         "policy_model": ("checkpointer", "ref_policy_checkpointer"),
         "reward_and_value_model": ("value_checkpointer", "reward_checkpointer"),
     }.items():
-        torch.save(random_weights(cfg[model], 0), f"{folder}/{model}.pt")
+        torch.save(random_weights(cfg[model], 0), start / f"{model}.pt")
         for key in keys:
             cfg[key]._component_ = "torchtune.training.FullModelTorchTuneCheckpointer"
-            cfg[key].update(checkpoint_dir=folder, checkpoint_files=[f"{model}.pt"])
+            cfg[key].update(checkpoint_dir=str(start), checkpoint_files=[f"{model}.pt"])
     cfg.tokenizer = {
         "_component_": ours.tokenizer._component_,
         "path": f"{smollm2()}/tokenizer.json",

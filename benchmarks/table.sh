@@ -11,12 +11,13 @@ python gradients.py --shapes smollm2 --dtypes bf16 --works norm layers --ranks 2
 python gradients.py --shapes 700-tiny --dtypes fp32 --works norm --ranks 2 --rounds 45
 python pipeline.py
 
-python whole_step.py "$data" --recipes lora_finetune_single_device full_finetune_distributed lora_dpo_single_device
+python whole_step.py "$data" --recipes lora_finetune_single_device full_finetune_distributed
 full=(python whole_step.py "$data" --recipes full_finetune_single_device)
 "${full[@]}" --start-up
 "${full[@]}" --both dataset.packed=True tokenizer.max_seq_len=512 batch_size=2
 "${full[@]}" --dtype bf16
 "${full[@]}" --dtype bf16 --all-on
+"${full[@]}" --dtype bf16 --ours update_rounding=stochastic
 python ppo.py "$data" --dtype fp32
 
 "${full[@]}" --monitoring --steps 12
