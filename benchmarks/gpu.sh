@@ -13,7 +13,7 @@ cards = [torch.cuda.get_device_name(n) for n in range(torch.cuda.device_count())
 print(f"torch {torch.__version__} on {', '.join(cards) or 'the CPU'}\n")
 PYTHON
 
-pytest --quiet --tb=short --disable-warnings -rf tests/test_cuda.py
+pytest --quiet --tb=short --disable-warnings -rf --numprocesses auto --maxprocesses 12 tests/test_cuda*.py
 status=$?
 
 printf '\n| Input | Work | Ours | Peer | Peer | Peer |\n|---|---|---|---|---|---|\n'
@@ -21,7 +21,7 @@ python benchmarks/gradients.py --device "$device" --shapes ${SHAPES:-smollm2 lla
 
 if [[ $data ]]; then
   printf '\n| Step | Ours | Stock | Ratio |\n|---|---|---|---|\n'
-  python benchmarks/whole_step.py "$data" --device "$device" --dtype bf16 --batch-size "${BATCH:-16}" --steps "${STEPS:-30}" \
-    --recipes full_finetune_single_device || status=1
+  python benchmarks/whole_step.py "$data" --device "$device" --dtype bf16 --batch-size "${BATCH:-16}" --steps "${STEPS:-40}" \
+    --model "${MODEL:-llama-1b}" --recipes full_finetune_single_device || status=1
 fi
 exit $status

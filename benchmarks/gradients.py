@@ -17,7 +17,6 @@ import sys
 import tempfile
 from pathlib import Path
 from types import SimpleNamespace
-from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -145,9 +144,6 @@ def updates(model, time):
     monitor = GradMonitor(model, optimizer, log_layer_norms=True, log_optimizer_metrics=True)
     contenders = {"ours": monitor.step, "AdamW's step": optimizer.step}
     optimizer.step = lambda: None  # Its state stays that of the last step.
-    if next(model.parameters()).is_cuda:
-        switched = mock.patch.dict(os.environ, TORCHTUNE_GRADNORM_TRITON="1")
-        contenders["our Triton kernel"] = switched(monitor.step)
     if HAS_COMPOSER:
         from composer.callbacks import OptimizerMonitor
         from composer.optim import DecoupledAdamW

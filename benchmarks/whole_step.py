@@ -6,6 +6,7 @@ python benchmarks/whole_step.py gsm8k.jsonl --monitoring   # what each flag adds
 
 import argparse
 import contextlib
+import functools
 import os
 import subprocess
 import sys
@@ -20,20 +21,24 @@ from omegaconf import OmegaConf
 from torchtune.training.metric_logging import DiskLogger
 
 from torchtune_gradnorm.cli.tune import RECIPES
+from torchtune_gradnorm.demo import random_weights
 
 from common import bf16_products_in_fp32, row, run_recipe, smollm2
 
 HERE = Path(__file__).parent
 FLAGS = ["log_layer_norms=True", "log_optimizer_metrics=True", "log_noise_scale=True"]
 
+LLAMA_1B = {"vocab_size": 128256, "num_layers": 16, "num_heads": 32, "num_kv_heads": 8}
+LLAMA_1B |= {"embed_dim": 2048, "intermediate_dim": 8192, "max_seq_len": 8192}
+
 
 class Clocked(DiskLogger):
-    """Also notes the time after each step."""
+    """Also notes the time after each step, and the most memory that a GPU has held."""
 
     def log_dict(self, payload, step):
         super().log_dict(payload, step)
         with (self.log_dir / "clock").open("a") as file:
-            print(time.time(), file=file)
+            print(time.time(), torch.cuda.max_memory_allocated(), file=file)
 
 
 def rows(tokenizer, data_files, pairs=False, repeat=0, packed=False):
@@ -54,10 +59,25 @@ def rows(tokenizer, data_files, pairs=False, repeat=0, packed=False):
     ]
 
 
+@functools.cache
+def random_llama():
+    """A folder with random weights in the shapes of Llama-3.2-1B, whose own need a licence."""
+    folder = tempfile.TemporaryDirectory()
+    weights = random_weights({"_component_": "torchtune.models.llama3_2.llama3_2"} | LLAMA_1B, 0)
+    torch.save(
+        {name: (0.4 * w).bfloat16() for name, w in weights.items()}, f"{folder.name}/model.pt"
+    )
+    return folder
+
+
 def config_for(recipe, args, folder):
     cfg = OmegaConf.load(HERE.parent / "configs/smollm2_135m.yaml")
     cfg.update(output_dir=folder, model_dir=smollm2(), device=args.device, dtype=args.dtype)
     cfg.update(max_steps_per_epoch=args.steps + 1, batch_size=args.batch_size)
+    if getattr(args, "model", None) == "llama-1b":
+        cfg.model.update(LLAMA_1B)
+        cfg.checkpointer._component_ = "torchtune.training.FullModelTorchTuneCheckpointer"
+        cfg.checkpointer.update(checkpoint_dir=random_llama().name, checkpoint_files=["model.pt"])
     cfg.metric_logger._component_ = "whole_step.Clocked"
     cfg.dataset = {"_component_": "whole_step.rows", "data_files": str(args.data.resolve())}
     schedule = "torchtune.training.lr_schedulers.get_cosine_schedule_with_warmup"
@@ -84,7 +104,7 @@ def config_for(recipe, args, folder):
 class Measured(NamedTuple):
     start: float  # Seconds from the command to the end of the first step.
     steps: np.ndarray  # Seconds for each later step.
-    peak: float  # GiB in the largest process, loading and saving included.
+    peak: float  # GiB on the GPU, or else in the largest process, loading and saving included.
 
 
 def launch(recipe, args, *overrides, stock=False, make_config=config_for):
@@ -99,8 +119,9 @@ def launch(recipe, args, *overrides, stock=False, make_config=config_for):
         if status:
             output.seek(0)
             sys.exit(output.read())
-        clock = np.loadtxt(f"{folder}/logs/clock")
-    return Measured(clock[0] - started, np.diff(clock), usage.ru_maxrss / 2**20)
+        clock, on_gpu = np.loadtxt(f"{folder}/logs/clock", unpack=True)
+    peak = on_gpu.max() or usage.ru_maxrss * 1024
+    return Measured(clock[0] - started, np.diff(clock), peak / 2**30)
 
 
 def work(recipe, config, *overrides):
@@ -128,8 +149,8 @@ def compare_with_stock(recipe, args, remarks="", both=(), own=(), make_config=co
     ours, theirs = (Measured(*(np.mean(f) for f in zip(*runs, strict=True))) for runs in sides)
     row(
         f"`{recipe}`{remarks}",
-        f"{ours.steps:.2f} s, {ours.peak:.1f} GiB",
-        f"{theirs.steps:.2f} s, {theirs.peak:.1f} GiB",
+        f"{ours.steps:.3g} s, {ours.peak:.1f} GiB",
+        f"{theirs.steps:.3g} s, {theirs.peak:.1f} GiB",
         f"{theirs.steps / ours.steps:.2f}x",
     )
     if getattr(args, "start_up", False):
@@ -179,6 +200,7 @@ if __name__ == "__main__":
     parser.add_argument("--ours", nargs="+", default=[], help="overrides for our side")
     parser.add_argument("--start-up", action="store_true", help="also show it")
     parser.add_argument("--monitoring", action="store_true")
+    parser.add_argument("--model", choices=["smollm2", "llama-1b"], default="smollm2")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--dtype", default="fp32")
     parser.add_argument("--batch-size", type=int, default=4, help="sequences in a whole step")

@@ -26,9 +26,6 @@ def _seeded():
 
 @pytest.fixture(params=["kernels", "torch alone"])
 def either_path(request, monkeypatch):
-    """The fused CPU loops, and the torch operations that serve a GPU."""
+    """The fused CPU loops, and the torch operations that serve where no kernel does."""
     if request.param == "torch alone":
-        for module in ("reduce", "updates"):
-            monkeypatch.setattr(
-                f"torchtune_gradnorm.monitor.{module}.sums.cpu_kernels", lambda: None
-            )
+        monkeypatch.setattr("torchtune_gradnorm.monitor.reduce.kernels._module_name", {}.get)

@@ -11,7 +11,8 @@ from unittest.mock import patch
 import torch
 import torch.distributed as dist
 
-CONTEXT = multiprocessing.get_context("forkserver")
+HAS_GPU = torch.cuda.is_available()  # CUDA does not survive a fork.
+CONTEXT = multiprocessing.get_context("spawn" if HAS_GPU else "forkserver")
 CONTEXT.set_forkserver_preload(["warm_up"])
 TIMEOUT = 600  # DeepSpeed compiles its operations in the first test that needs them.
 
@@ -20,7 +21,8 @@ def start(size, function, *args):
     """Start `function(*args)` in the environment that torchrun gives. Size 0 is no launcher."""
     # Before Python 3.13 the server does not get this process's `sys.path`.
     with patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path)):
-        multiprocessing.forkserver.ensure_running()
+        if not HAS_GPU:
+            multiprocessing.forkserver.ensure_running()
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]

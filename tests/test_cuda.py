@@ -1,17 +1,20 @@
-"""The paths that only a GPU takes."""
+"""The monitor on a GPU."""
 
 import math
 import warnings
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Shard
 
-from torchtune_gradnorm import GradMonitor, Mean, get_total_norm
+from torchtune_gradnorm import GradMonitor, Mean, clip_grad_norm_, get_total_norm
 
 import oracle
-import parts
-from runs import EVERYTHING, TIED, assert_agree, data, in_steps, start_weights, train
+from ranks import launch
+from runs import EVERYTHING, assert_agree
 
 DEVICE = "cuda"
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
@@ -52,28 +55,6 @@ def test_fp16_overflow_is_skipped_and_the_next_norm_is_unscaled():
     assert metrics == {"grad_norm": pytest.approx(2), "skipped_steps": 1}
 
 
-def test_a_paged_optimizer_resumes_from_a_background_save(tmp_path):
-    pytest.importorskip("bitsandbytes")
-    model = TIED | {"embed_dim": 256, "intermediate_dim": 512}  # Smaller states are not paged.
-    changes = {"device": "cuda", "epochs": 2, "enable_async_checkpointing": True, "model": model}
-    changes["optimizer"] = {"_component_": "bitsandbytes.optim.PagedAdamW", "lr": 1e-3}
-    whole = train(tmp_path, **changes).metrics
-    resumed = train(tmp_path, resume_from_checkpoint=True, **changes).metrics
-    assert_agree(resumed, whole, rel=1e-4)
-
-
-@pytest.mark.parametrize("ranks", [0, 2])
-@pytest.mark.parametrize("rounding", ["nearest", "stochastic"])
-def test_a_step_checkpoint_resumes_in_the_middle_of_an_epoch(tmp_path, ranks, rounding):
-    if ranks > torch.cuda.device_count():
-        pytest.skip(f"needs {ranks} GPUs")
-    changes = {"device": DEVICE, "dtype": "bf16", "update_rounding": rounding, "ranks": ranks}
-    changes |= {"dataset": data(40), "save_every_n_steps": 3, "batch_size": 4 // max(ranks, 1)}
-    whole = train(tmp_path, **changes).metrics
-    assert not (tmp_path / "checkpoints/step_10").exists()
-    assert_agree(train(tmp_path, resume_from_checkpoint=True, **changes).metrics, whole, rel=1e-2)
-
-
 def test_an_8_bit_optimizer_of_bitsandbytes_is_clipped(tmp_path):
     bitsandbytes = pytest.importorskip("bitsandbytes")
     model = nn.Linear(128, 128, bias=False, device=DEVICE)
@@ -99,19 +80,26 @@ def test_stochastic_rounding_moves_the_mean_weight_as_float64_does():
     assert means[0] == pytest.approx(means[1], rel=0.03)
 
 
+def test_the_triton_kernels_are_right():
+    for check in pytest.importorskip("triton_checks").CHECKS:
+        check(torch.device(DEVICE, 0))
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_the_norm_in_float32_and_the_triton_kernel_keep_their_precision(dtype, monkeypatch):
-    results = []
-    for use_triton in "01":
-        monkeypatch.setenv("TORCHTUNE_GRADNORM_TRITON", use_triton)
+def test_large_tensors_metrics_repeat_exactly_and_equal_those_without_triton(dtype, monkeypatch):
+    def metrics():
         torch.manual_seed(0)
-        model = nn.Linear(8191, 4099, dtype=dtype, device=DEVICE)
+        model = nn.Linear(8191, 4199, dtype=dtype, device=DEVICE)
         optimizer = torch.optim.AdamW(model.parameters(), lr=2e-5, fused=True)
         model.weight.grad, model.bias.grad = map(torch.rand_like, model.parameters())
-        results.append(GradMonitor(model, optimizer, log_optimizer_metrics=True).step())
-    exact = oracle.norm(model.weight.grad, model.bias.grad)
-    assert results[0]["grad_norm"] == pytest.approx(exact, rel=1e-6)
-    assert results[1] == pytest.approx(results[0], rel=1e-5)
+        found = GradMonitor(model, optimizer, **EVERYTHING).step()
+        exact = oracle.norm(model.weight.grad, model.bias.grad)
+        assert found["grad_norm"] == pytest.approx(exact, rel=1e-6)
+        return found
+
+    assert (first := metrics()) == metrics() == metrics()
+    monkeypatch.setattr("torchtune_gradnorm.monitor.reduce.kernels._module_name", {}.get)
+    assert first == pytest.approx(metrics(), rel=1e-5)
 
 
 @pytest.mark.parametrize(("optimizer_metrics", "waits"), [(False, 1), (True, 2)])
@@ -132,26 +120,33 @@ def test_the_host_waits_once_for_each_reduction(optimizer_metrics, waits):
     assert sum("called a synchronizing" in str(warning.message) for warning in caught) == waits
 
 
-@pytest.mark.parametrize(
-    ("ranks", "changes"),
-    [
-        (0, {}),
-        (0, {"optimizer_in_bwd": True, "clip_grad_norm": "inf"}),
-        (0, {"enable_activation_checkpointing": True, "enable_activation_offloading": True}),
-        (0, {"compile": True}),
-        (1, {"fsdp_cpu_offload": True}),
-        (2, {"log_noise_scale": True}),
-        (2, {"fsdp_cpu_offload": True, "log_noise_scale": True}),
-    ],
-)
-def test_the_recipe_agrees_with_the_oracle(tmp_path, ranks, changes):
-    if ranks > torch.cuda.device_count():
+def _sharded_step(backend):
+    dist.init_process_group(backend)
+    torch.cuda.set_device(dist.get_rank() % torch.cuda.device_count())
+    mesh = DeviceMesh.from_group(dist.group.WORLD, DEVICE)
+
+    def sharded(whole):
+        own = whole.chunk(mesh.size())[dist.get_rank()].to(DEVICE)
+        return DTensor.from_local(own, mesh, [Shard(0)], shape=whole.shape, stride=whole.stride())
+
+    return _clipped_step(sharded)
+
+
+def _clipped_step(place):
+    torch.manual_seed(0)
+    model = nn.ParameterList(place(torch.randn(rows, 33)) for rows in (5, 4096))
+    for weight in model:
+        weight.grad = place(torch.randn(weight.shape))
+    norm = float(clip_grad_norm_(model.parameters(), 100.0))
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    return GradMonitor(model, optimizer, clip_grad_norm=1.0, **EVERYTHING).step({"first": norm})
+
+
+@pytest.mark.parametrize(("backend", "ranks"), [("nccl", 1), ("gloo", 2), ("nccl", 2)])
+def test_shards_give_the_metrics_of_whole_tensors_in_float64(backend, ranks):
+    """gloo lets two ranks share one GPU."""
+    if backend == "nccl" and ranks > torch.cuda.device_count():
         pytest.skip(f"needs {ranks} GPUs")
-    changes = {"clip_grad_norm": 0.5, "log_peak_memory_stats": True} | EVERYTHING | changes
-    changes |= {"device": "cuda", "batch_size": 4 // max(ranks, 1)}
-    run = train(tmp_path, ranks=ranks, environment={"NVIDIA_TF32_OVERRIDE": "0"}, **changes)
-    steps, limit = in_steps(parts.samples(12), 4), float(changes["clip_grad_norm"])
-    assert_agree(
-        run.metrics, oracle.train(oracle.Llama(start_weights()), steps, limit=limit), rel=1e-3
-    )
-    assert run.metrics[0]["peak_memory_alloc"] > 0
+    wanted = _clipped_step(torch.Tensor.double)
+    del wanted["update_lost_fraction"]
+    assert_agree(launch(ranks, _sharded_step, backend), [wanted] * ranks)

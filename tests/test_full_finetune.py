@@ -226,11 +226,10 @@ def _counted_run(config):
     from torch.utils._pytree import tree_leaves
     from torch.utils.weak import WeakIdKeyDictionary
 
-    from torchtune_gradnorm.monitor.reduce import sums
-    from torchtune_gradnorm.monitor.updates import sums as update_sums
+    from torchtune_gradnorm.monitor.reduce import kernels
     from torchtune_gradnorm.training import Trainer
 
-    sums.cpu_kernels = update_sums.cpu_kernels = lambda: None  # The path of a GPU.
+    kernels._module_name = {}.get  # Torch's operations, which can be followed.
     counts, on_device, step = collections.Counter(), WeakIdKeyDictionary(), Trainer.step
     reads = ("cpu", "item", "tolist", "numpy", "__float__", "__int__", "__bool__", "nonzero")
 

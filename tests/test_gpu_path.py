@@ -1,6 +1,5 @@
 """What can be checked of the GPU's path without one: devices, counts, values and compilation."""
 
-import importlib
 import importlib.util
 import os
 import subprocess
@@ -12,7 +11,6 @@ from unittest.mock import MagicMock
 import pytest
 import torch
 from fake_gpu import DEVICE, FakeGpu
-from test_monitor import Launches
 from torch import nn
 from torch.optim import SGD, AdamW
 from torchtune.data import padded_collate_sft
@@ -21,12 +19,10 @@ from torchtune.modules.loss import CEWithChunkedOutputLoss
 
 from torchtune_gradnorm import GradMonitor, Mean, clip_grad_norm_
 from torchtune_gradnorm.monitor.sample_losses import SampleLosses
-from torchtune_gradnorm.monitor.updates import sums
 from torchtune_gradnorm.training import Batch, TokenLoss, predict
 from torchtune_gradnorm.training.models.unpadded import allow_unpadded
 from torchtune_gradnorm.training.sample_losses import collecting
 
-import oracle
 import parts
 from runs import SHAPE, assert_agree
 
@@ -73,7 +69,7 @@ def _step(device, gpu=None, *, tensors=4, size=1.0, dtype=torch.float32, kind=Ad
     ],
 )
 def test_no_step_mixes_devices_and_the_host_waits_once_for_each_reduction(options, reads):
-    with torch.compiler.set_stance("force_eager"), FakeGpu() as gpu:
+    with FakeGpu() as gpu:
         metrics = _step(DEVICE, gpu, **options)
     assert gpu.reads == reads
     assert_agree([metrics], [_step("cpu", **options)])
@@ -92,10 +88,9 @@ def test_the_launches_do_not_grow_with_the_tensors(options, most):
 
 @needs_cuda_build
 @pytest.mark.parametrize("size", [1.0, 1e25, 1e-21])
-def test_the_norm_pays_for_float64_only_outside_the_range_of_float32(size):
-    with FakeGpu() as gpu:
-        norm = _step(DEVICE, gpu, size=size, clip_grad_norm=1.0)["grad_norm"]
-    assert gpu.norm_dtypes == [torch.float32] + [torch.float64] * (size != 1)
+def test_the_norm_is_exact_outside_the_range_of_float32(size):
+    with FakeGpu():
+        norm = _step(DEVICE, size=size, clip_grad_norm=1.0)["grad_norm"]
     assert norm == pytest.approx(size * _step("cpu")["grad_norm"], rel=1e-6, abs=0)
 
 
@@ -123,66 +118,38 @@ def test_a_recipes_forward_pass_and_the_samples_losses_never_wait(tmp_path):
             gpu.clear()
             with collecting(collector, batch):
                 total = loss(batch, *predict(model, batch, loss)).total
-            assert (gpu.reads, total.device, batch.shared) == (0, device, 2)
+            assert (gpu.reads, total.device, batch.shared) == (0, device, 3)
             results.append(total.item())
             assert collector._micro_batches[0].losses.sum() == pytest.approx(results[-1])
     assert results[0] == pytest.approx(results[1])
 
 
-def _triton_kernel():
-    return importlib.import_module("torchtune_gradnorm.monitor.updates.triton_kernel")
-
-
-def _interpreted():
-    kernel, cpu_kernel = _triton_kernel(), sums._kernel
-    shapes = [(33_000,), (3, 5), (7,), (1, 1)]
-    dtypes, sizes = [torch.bfloat16, torch.float32] * 2, [1, 1, 1e-20, 1e18]
-    results = []
-    for chosen in (lambda _: kernel, cpu_kernel):
-        sums._kernel = chosen
-        torch.manual_seed(0)
-        model = nn.ParameterList(map(lambda s, d: torch.randn(s).to(d), shapes, dtypes))
-        optimizer = AdamW(model.parameters(), 2e-3, weight_decay=0.1, fused=True)
-        for weight, size in zip(model, sizes, strict=True):
-            weight.grad = torch.randn_like(weight) * size
-        before = model[1].detach().double()
-        results.append(GradMonitor(model, optimizer, log_optimizer_metrics=True).step())
-    assert results[0]["l2_norm/update/1"] == pytest.approx(oracle.norm(model[1] - before), rel=1e-4)
-    assert results[0] == pytest.approx(results[1], rel=1e-6, abs=0)
-    assert 0.1 < results[0]["update_lost_fraction"] < 0.9
-
-    class Counted:
-        def __getitem__(self, grid):
-            launched.append(grid)
-            return lambda *arguments: arguments[-1].zero_()
-
-    sums._kernel, kernel.kernel, launched = (lambda _: kernel), Counted(), []
-    model = nn.ParameterList(torch.ones(rows) for rows in range(1, 147))  # As Llama-3.2-1B has.
-    monitor = GradMonitor(model, AdamW(model.parameters(), fused=True), log_optimizer_metrics=True)
-    sum(weight.sum() for weight in model).backward()
-    monitor.step()
-    with Launches() as counted:
-        monitor.step()
-    assert len(launched) == 2
-    assert counted.count < 100
-
-
 @needs_triton
-def test_the_triton_kernel_gives_the_same_optimizer_metrics_in_one_launch():
+def test_the_triton_kernels_are_right_in_the_interpreter():
     """In a process of its own, as Triton chooses its interpreter when it is imported."""
-    command = [sys.executable, "-c", f"import {__name__}; {__name__}._interpreted()"]
+    command = [sys.executable, "triton_checks.py"]
     environment = os.environ | {"TRITON_INTERPRET": "1"}
     subprocess.run(command, cwd=Path(__file__).parent, env=environment, check=True)
 
 
 @needs_triton
 @pytest.mark.parametrize("capability", [80, 90])
-def test_the_triton_kernel_compiles(capability):
+@pytest.mark.parametrize(
+    ("package", "arguments"),
+    [
+        ("reduce", {"detail": "constexpr", "out": "*fp64"}),
+        ("updates", {"factors": "*fp32", "out": "*fp64"}),
+        ("rounding", {"steps": "*i64", "factors": "*fp32"}),
+    ],
+)
+def test_each_triton_kernel_compiles_to_loads_of_16_bytes(package, arguments, capability):
     import triton
     from triton.backends.compiler import GPUTarget
 
-    signature = {"table": "*i64", "factors": "*fp32", "rows": "*i64", "blocks": "*i64"}
-    source = triton.compiler.ASTSource(_triton_kernel().kernel, signature | {"out": "*fp64"})
+    kernel = importlib.import_module(f"torchtune_gradnorm.monitor.{package}.triton_kernel").kernel
+    constants = {name: True for name, kind in arguments.items() if kind == "constexpr"}
+    signature = {"table": "*i64", "rows": "i32"} | arguments
+    source = triton.compiler.ASTSource(kernel, signature, constants)
     compiled = triton.compile(source, target=GPUTarget("cuda", capability, 32))
     assert f".target sm_{capability}" in compiled.asm["ptx"]
-    assert compiled.asm["cubin"]
+    assert "ld.global.v4" in compiled.asm["ptx"]

@@ -74,7 +74,7 @@ def build_model(lora):
 def build_trainer(folder, *, zero=None, lora=False, fsdp=False, bad=None, **arguments):
     """`bad` maps steps to factors on their loss."""
     os.environ |= {
-        "DS_ACCELERATOR": "cpu",
+        "DS_ACCELERATOR": "cpu" if arguments.get("use_cpu", True) else "cuda",
         "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
     }
     from accelerate.state import AcceleratorState, GradientState

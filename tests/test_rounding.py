@@ -26,13 +26,7 @@ def watched(values, kind=torch.optim.AdamW, options=STOCHASTIC, **keywords):
     return model[0], optimizer, GradMonitor(model, optimizer, **options)
 
 
-@pytest.fixture(params=["kernel", "torch alone"])
-def either_step(request, monkeypatch):
-    if request.param == "torch alone":
-        monkeypatch.setattr("torchtune_gradnorm.monitor.rounding.step.cpu_kernels", lambda: None)
-
-
-def test_ten_thousand_tiny_updates_move_the_mean_as_in_float64(either_step):
+def test_ten_thousand_tiny_updates_move_the_mean_as_in_float64(either_path):
     """Each is a 400th of a bf16 unit. The second moment must decay too, as the gradient drops."""
     start = torch.full((2048,), 1.5)
     runs = [watched(start.to(dtype), lr=2e-5) for dtype in (torch.bfloat16, torch.float64)]
@@ -57,7 +51,7 @@ def test_ten_thousand_tiny_updates_move_the_mean_as_in_float64(either_step):
     maximize=st.booleans(),
     limit=st.sampled_from([None, 1.0]),
 )
-def test_a_step_lands_on_a_neighbour_of_the_exact_one(either_step, kind, fused, maximize, limit):
+def test_a_step_lands_on_a_neighbour_of_the_exact_one(either_path, kind, fused, maximize, limit):
     start, gradient = torch.randn(2, 70, 30).bfloat16()
     keywords = {"lr": 0.01, "weight_decay": 0.3, "eps": 0.1, "fused": fused, "maximize": maximize}
     results = []
@@ -81,7 +75,7 @@ def test_both_paths_round_alike_and_keep_a_nan(monkeypatch):
         weight, optimizer, _ = watched(start)
         optimizer.step(lambda weight=weight: setattr(weight, "grad", gradient))
         results.append(weight.detach())
-        monkeypatch.setattr("torchtune_gradnorm.monitor.rounding.step.cpu_kernels", lambda: None)
+        monkeypatch.setattr("torchtune_gradnorm.monitor.reduce.kernels._module_name", {}.get)
     assert all(result[0].isnan() for result in results)
     assert (results[0] != results[1]).float().mean() < 1e-3 < (results[0] != start).float().mean()
 

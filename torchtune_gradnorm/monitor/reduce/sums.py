@@ -1,13 +1,8 @@
 """One read of each local shard, giving a row of float64 sums that add up across ranks."""
 
-import contextlib
-import contextvars
-import functools
-import importlib.util
 import math
 from array import array
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from types import ModuleType
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,58 +10,18 @@ from torch import Tensor
 
 from torchtune_gradnorm.monitor.reduce.devices import (
     CPU,
+    has_float64,
     numbers_to_device,
     summing_device,
     to_device,
 )
+from torchtune_gradnorm.monitor.reduce.kernels import as_columns, element_sizes, kernel_for
 from torchtune_gradnorm.monitor.reduce.shards import blocks
 
 SQUARES, ABS_SUM, ABS_MAX = range(3)
 PLAIN, DETAIL = (2.0,), (2.0, 1.0, math.inf)  # The norm order of each column.
 
-_KERNEL_ELEMENT_SIZES = {torch.float32: 4, torch.bfloat16: 2}
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _EMPTY = torch.empty(0, device="cpu")
-_GPU_DTYPE = contextvars.ContextVar("gpu_dtype", default=torch.float64)
-
-
-@functools.cache
-def cpu_kernels() -> ModuleType | None:
-    """Imported at the first CPU tensor, so GPU runs never pay for it. None with torch alone."""
-    if importlib.util.find_spec("numba") is None:
-        return None
-    return importlib.import_module("torchtune_gradnorm.monitor.reduce.cpu_kernels")
-
-
-def kernel_element_sizes(tensors: Sequence[Any], device: torch.device = CPU) -> list[int]:
-    """Bytes an element for the dense tensors on `device` that a kernel can read, and else 0."""
-    on_cpu = device == CPU  # `is_cpu` is quicker than comparing devices.
-    return [
-        _KERNEL_ELEMENT_SIZES.get(t.dtype, 0)
-        if type(t) in _PLAIN_TYPES
-        and (t.is_cpu if on_cpu else t.device == device)
-        and t.is_contiguous()
-        else 0
-        for t in tensors
-    ]
-
-
-@contextlib.contextmanager
-def float32_on_gpus() -> Iterator[None]:
-    """Most cards are slow at float64. The caller reads again without this, if `is_out_of_range`.
-
-    CUDA's multi-tensor norm adds at most 32 values in a row, and then pairs, so it keeps 1e-6.
-    """
-    token = _GPU_DTYPE.set(torch.float32)
-    try:
-        yield
-    finally:
-        _GPU_DTYPE.reset(token)
-
-
-def is_out_of_range(squares: Tensor) -> bool:
-    """Whether float32 may have overflowed or underflowed in one of these sums."""
-    return bool((squares.isinf() | ((squares > 0) & (squares < 1e-28))).any())
 
 
 def local_sums(shards: Sequence[Tensor | None], *, detail: bool = False) -> Tensor:
@@ -86,24 +41,28 @@ class NormAccumulator:
         # The CPU kernel's results, in one buffer. As small tensors, kept between the large ones of
         # a backward pass, they would fragment the heap.
         self._on_host = array("d")
+        # A GPU kernel's results: the first row of each `read`, and its table.
+        self._on_gpus: dict[int, Tensor] = {}
         # For each device: the row of each piece, and for each order each piece's norm.
         self._norms: dict[torch.device, tuple[list[int], dict[float, list[Tensor]]]] = {}
 
     def read(self, shards: Sequence[Any]) -> "NormAccumulator":
-        sizes = kernel_element_sizes(shards)
-        if any(sizes) and self._orders in (PLAIN, DETAIL) and (kernels := cpu_kernels()):
+        device = next((shard.device for shard in shards if shard is not None), CPU)
+        sizes = element_sizes(shards, device)
+        on_host = bytes(self._on_host.itemsize * len(shards) * len(self._orders))
+        is_fused = any(sizes) and self._orders in (PLAIN, DETAIL)
+        if is_fused and (kernel := kernel_for(__package__, device)):
             dense = shards
             if not all(sizes):
                 dense = [s if size else _EMPTY for s, size in zip(shards, sizes, strict=True)]
-            columns: list[Iterable[int]] = [
-                map(Tensor.numel, dense),
-                sizes,
-                map(Tensor.data_ptr, dense),
-            ]
-            self._on_host.frombytes(kernels.sums(columns, detail=self._orders == DETAIL).tobytes())
+            columns, detail = as_columns(sizes, dense), self._orders == DETAIL
+            if device.type == "cpu":
+                on_host = kernel.sums(columns, detail=detail).tobytes()
+            else:
+                self._on_gpus[self.rows] = kernel.sums(columns, device, detail=detail)
         else:
             sizes = [0] * len(shards)
-            self._on_host.extend([0.0] * (len(self._orders) * len(shards)))
+        self._on_host.frombytes(on_host)
         if not all(sizes):
             rows = enumerate(zip(shards, sizes, strict=True), self.rows)
             self._read_with_torch({row: s for row, (s, size) in rows if s is not None and not size})
@@ -119,12 +78,11 @@ class NormAccumulator:
                 # One strided piece would take its whole list off CUDA's multi-tensor kernel.
                 kind = piece.device, piece.dtype, piece.is_contiguous()
                 groups.setdefault(kind, []).append((row, piece))
-        for (device, dtype, _), group in groups.items():
+        for (device, *_), group in groups.items():
             rows, norms = self._norms.setdefault(device, ([], {o: [] for o in self._orders}))
             rows += [row for row, _ in group]
             pieces = [piece for _, piece in group]
-            least = {"cpu": torch.float64, "cuda": _GPU_DTYPE.get()}.get(device.type, torch.float32)
-            wide = dtype if dtype == torch.float64 else least
+            wide = torch.float64 if has_float64(device) else torch.float32
             for order in self._orders:
                 norms[order] += torch._foreach_norm(pieces, order, dtype=wide)
 
@@ -132,8 +90,17 @@ class NormAccumulator:
         """On the GPU if a shard was there, so that the host does not wait."""
         if not self.rows:
             return torch.zeros(0, len(self._orders), dtype=torch.float64, device="cpu")
+        parts = list(self._on_gpus.values())
+        if parts and len(parts[0]) == self.rows and not self._norms:
+            return parts[0]
         table = torch.frombuffer(self._on_host, dtype=torch.float64).view(self.rows, -1).clone()
-        table = to_device(table, summing_device(self._norms))
+        table = to_device(table, summing_device([*(t.device for t in parts), *self._norms]))
+        if parts:
+            rows = [
+                row for first, t in self._on_gpus.items() for row in range(first, first + len(t))
+            ]
+            values = torch.cat([to_device(part, table.device) for part in parts])
+            table.index_copy_(0, numbers_to_device(rows, table.device, torch.long), values)
         for rows, norms in self._norms.values():
             index = numbers_to_device(rows, table.device, torch.long)
             for column, order in enumerate(self._orders):

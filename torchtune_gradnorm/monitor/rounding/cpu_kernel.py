@@ -1,7 +1,7 @@
 """The stochastic Adam step as one fused loop over CPU memory, compiled by numba.
 
-A tensor is a row of `table`: its element count, its step, and the addresses of its weights,
-gradients and two moments, which are all bfloat16.
+A tensor is a row of `table`: its element count, its element size, and the addresses of its
+weights, gradients and two moments, which are all bfloat16.
 """
 
 from collections.abc import Iterable, Sequence
@@ -10,6 +10,7 @@ from typing import Any
 import numba
 import numpy as np
 from numba.extending import intrinsic
+from torch import Tensor
 
 from torchtune_gradnorm.monitor.reduce.cpu_loops import (
     BFLOAT16,
@@ -46,8 +47,8 @@ def _rounded(value: Any, noise: int) -> Any:
 
 
 @loop
-def _step_span(row: Any, f: Any, first: int, last: int) -> None:
-    step, weights, gradients, exp_avgs, exp_avg_sqs = row[1], row[2], row[3], row[4], row[5]
+def _step_span(row: Any, step: int, f: Any, first: int, last: int) -> None:
+    weights, gradients, exp_avgs, exp_avg_sqs = row[2], row[3], row[4], row[5]
     factors = f[0], f[1], f[2], f[3], f[4], f[5], f[6], f[7]
     for i in range(first, last):
         weight, gradient = load(weights, i, BFLOAT16), load(gradients, i, BFLOAT16)
@@ -60,21 +61,21 @@ def _step_span(row: Any, f: Any, first: int, last: int) -> None:
 
 
 @entry
-def _share(table: Any, factors: Any, out: Any, thread: int) -> None:
+def _share(table: Any, steps: Any, factors: Any, out: Any, thread: int) -> None:
     offset, total = 0, table[:, 0].sum()
     for row in range(len(table)):
         first, last = own_span(offset, table[row, 0], total, thread, len(out))
         offset += table[row, 0]
-        _step_span(table[row], factors[row], first, last)
+        _step_span(table[row], steps[row], factors[row], first, last)
 
 
-def _all_shares(table: Any, factors: Any, out: Any) -> None:
+def _all_shares(table: Any, steps: Any, factors: Any, out: Any) -> None:
     for thread in numba.prange(len(out)):
-        _share(table, factors, out, np.int64(thread))
+        _share(table, steps, factors, out, np.int64(thread))
 
 
 _KERNELS = _share, entry(_all_shares, parallel=True)
 
 
-def step(columns: Sequence[Iterable[int]], factors: np.ndarray) -> None:
-    share_out(_KERNELS, as_table(columns), 0, factors)
+def step(columns: Sequence[Iterable[int]], steps: Tensor, factors: Tensor) -> None:
+    share_out(_KERNELS, as_table(columns), 0, steps.numpy(), factors.numpy())

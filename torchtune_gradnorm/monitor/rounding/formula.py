@@ -1,13 +1,18 @@
-"""Adam's step and its random bits, in arithmetic that serves both numba and torch."""
+"""Adam's step and its random bits, in arithmetic that serves torch, numba and Triton."""
 
-from collections.abc import Callable
 from typing import Any
 
 _LOW_32 = 0xFFFFFFFF
 
 
 def adam_step(
-    weight: Any, gradient: Any, exp_avg: Any, exp_avg_sq: Any, factors: Any, sqrt: Callable
+    # Quoted, since Triton evaluates annotations.
+    weight: "Any",
+    gradient: "Any",
+    exp_avg: "Any",
+    exp_avg_sq: "Any",
+    factors: "Any",
+    sqrt: "Any",
 ) -> tuple[Any, Any, Any]:
     """The new weight and moments, in float32. `step.factors_of` gives the `factors`."""
     gradient_scale, l2, decay, rest1, rest2, eps, rate, correction = factors
@@ -18,7 +23,7 @@ def adam_step(
     return weight - update, exp_avg, exp_avg_sq
 
 
-def random_bits(position: Any, step: Any, weight_bits: Any) -> tuple[Any, Any, Any]:
+def random_bits(position: "Any", step: "Any", weight_bits: "Any") -> tuple[Any, Any, Any]:
     """Three 16-bit numbers, from a hash of int64 values that are equal on all replicas of a weight.
 
     So replicas round alike and a resume repeats the run, with no generator to store. The weight's

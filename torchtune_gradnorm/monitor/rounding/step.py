@@ -1,8 +1,6 @@
 """One stochastically rounded Adam step on a parameter group, in torch's own state."""
 
-import functools
-import importlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,8 +8,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from torchtune_gradnorm.monitor.reduce.devices import CPU, numbers_to_device, to_device
+from torchtune_gradnorm.monitor.reduce.kernels import as_columns, kernel_for, readable_sizes
 from torchtune_gradnorm.monitor.reduce.shards import blocks, local_shard, local_values_as
-from torchtune_gradnorm.monitor.reduce.sums import cpu_kernels, kernel_element_sizes
 from torchtune_gradnorm.monitor.rounding.formula import adam_step, random_bits
 
 
@@ -27,19 +25,14 @@ def step_group(optimizer: Optimizer, group: Mapping[str, Any], weights: Sequence
         [local_values_as(weight.grad, getattr(weight, "placements", None)) for weight in weights],
         *([local_shard(state[key]) for state in states] for key in ("exp_avg", "exp_avg_sq")),
     ]
-    if all(set(kernel_element_sizes(column)) == {2} for column in columns) and cpu_kernels():
-        kernel = importlib.import_module(f"{__package__}.cpu_kernel")
-        addresses = [map(Tensor.data_ptr, column) for column in columns]
-        counts = map(Tensor.numel, columns[0])
-        kernel.step([counts, steps.long().tolist(), *addresses], factors.numpy())
-        torch.autograd.graph.increment_version(weights)
-        return
     device = columns[0][0].device
     factors, steps = to_device(factors, device), to_device(steps.long(), device)
+    sizes = readable_sizes(columns, device)
+    if sizes and (kernel := kernel_for(__package__, device)):
+        kernel.step(as_columns(sizes, *columns), steps, factors)
+        torch.autograd.graph.increment_version(weights)
+        return
     for own_factors, step, *operands in zip(factors, steps, *columns, strict=True):
-        if device.type == "cuda":
-            _compiled()(own_factors, step, 0, *operands)
-            continue
         offset = 0
         for block in zip(*map(blocks, operands), strict=True):  # To keep the temporaries small.
             _step_tensors(own_factors, step, offset, *block)
@@ -75,9 +68,3 @@ def _step_tensors(factors: Tensor, step: Tensor, offset: int, *operands: Tensor)
     for target, value, noise in zip((operands[0], *operands[2:]), new, noises, strict=True):
         bits = (value.view(torch.int32) + noise.int()) & -0x10000
         target.copy_(torch.where(value.isnan(), value, bits.view(torch.float32)))
-
-
-@functools.cache
-def _compiled() -> Callable[..., None]:
-    """One kernel for a tensor, with no temporaries."""
-    return torch.compile(_step_tensors, dynamic=True)

@@ -4,7 +4,7 @@ A tensor is a row of `table`: its element count, its element size, and the addre
 and its two moments.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numba
@@ -80,7 +80,7 @@ def _all_shares(table: Any, factors: Any, out: Any) -> None:
 _KERNELS = _share, entry(_all_shares, parallel=True)
 
 
-def adam_sums(columns: Sequence[Sequence[int]], factors: torch.Tensor) -> torch.Tensor:
+def adam_sums(columns: Sequence[Iterable[int]], factors: torch.Tensor) -> torch.Tensor:
     """For each tensor: the squared weights, first moments and updates, and the updates lost."""
     shares = share_out(_KERNELS, as_table(columns), 4, factors.float().numpy())
     return torch.from_numpy(shares.sum(axis=0))

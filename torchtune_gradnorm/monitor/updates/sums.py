@@ -1,22 +1,14 @@
 """The sums behind the optimizer metrics, for shards whose last update follows a `Rule`."""
 
-import importlib
-import os
 from collections.abc import Iterator, Sequence
-from types import ModuleType
 
 import torch
 from torch import Tensor
 
 from torchtune_gradnorm.monitor.reduce.devices import numbers_to_device, to_device
+from torchtune_gradnorm.monitor.reduce.kernels import as_columns, kernel_for, readable_sizes
 from torchtune_gradnorm.monitor.reduce.shards import blocks
-from torchtune_gradnorm.monitor.reduce.sums import (
-    SQUARES,
-    NormAccumulator,
-    cpu_kernels,
-    kernel_element_sizes,
-    local_sums,
-)
+from torchtune_gradnorm.monitor.reduce.sums import SQUARES, NormAccumulator, local_sums
 from torchtune_gradnorm.monitor.updates.formula import last_update
 from torchtune_gradnorm.monitor.updates.rules import Rule
 
@@ -32,21 +24,11 @@ def update_sums(rules: Sequence[Rule], device: torch.device) -> Tensor:
     """A row of WEIGHT, MOMENT, UPDATE and LOST for each shard of each rule."""
     factors = _factors(rules, device)
     if all(len(rule.operands) == 3 for rule in rules):
-        columns = [[shard for rule in rules for shard in rule.operands[c]] for c in range(3)]
-        sizes = [kernel_element_sizes(column, device) for column in columns]
-        if all(sizes[0]) and sizes[0] == sizes[1] == sizes[2] and (kernel := _kernel(device)):
-            addresses = [list(map(Tensor.data_ptr, column)) for column in columns]
-            counts = list(map(Tensor.numel, columns[0]))
-            return kernel.adam_sums([counts, sizes[0], *addresses], factors)
+        operands = [[shard for rule in rules for shard in rule.operands[c]] for c in range(3)]
+        sizes = readable_sizes(operands, device)
+        if sizes and (kernel := kernel_for(__package__, device)):
+            return kernel.adam_sums(as_columns(sizes, *operands), factors)
     return _sums_with_torch([s for r in rules for s in zip(*r.operands, strict=True)], factors)
-
-
-def _kernel(device: torch.device) -> ModuleType | None:
-    """Triton's has not yet been timed on a real GPU, so it runs only when asked for."""
-    if device.type == "cpu":
-        return cpu_kernels() and importlib.import_module(f"{__package__}.cpu_kernel")
-    is_wanted = os.environ.get("TORCHTUNE_GRADNORM_TRITON") == "1"
-    return importlib.import_module(f"{__package__}.triton_kernel") if is_wanted else None
 
 
 def norm_sums(
