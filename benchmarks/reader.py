@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 from types import SimpleNamespace
 
-from torchtune_gradnorm.data_files import row_text
+from torchtune_gradnorm.data_files import row_texts
 from torchtune_gradnorm.datasets import jsonl_dataset
 from torchtune_gradnorm.tokenizer import ChatMLTokenizer
 from torchtune_gradnorm.training.data.row_checks import check_rows
@@ -65,7 +65,7 @@ def main():
             rows[index]
         clock.append(time.process_time())
         now, peak = resident_mib()
-        assert row_text(path, args.rows - 1, int(rows.places()[0][1][-1]))
+        assert all(row_texts(path, [(args.rows - 1, int(rows.places()[0][1][-1]))]))
         clock.append(time.process_time())
         read, check, sample, last = (end - start for start, end in itertools.pairwise(clock))
         print(
