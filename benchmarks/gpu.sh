@@ -16,8 +16,11 @@ PYTHON
 pytest --quiet --tb=short --disable-warnings -rf --numprocesses auto --maxprocesses 12 tests/test_cuda*.py
 status=$?
 
-printf '\n| Input | Work | Ours | Peer | Peer | Peer |\n|---|---|---|---|---|---|\n'
-python benchmarks/gradients.py --device "$device" --shapes ${SHAPES:-smollm2 llama-1b lora} --dtypes bf16 --rounds 15 || status=1
+for triton in 0 1; do
+  printf '\nTORCHTUNE_GRADNORM_TRITON=%s\n\n| Input | Work | Ours | Peer | Peer | Peer |\n|---|---|---|---|---|---|\n' $triton
+  TORCHTUNE_GRADNORM_TRITON=$triton python benchmarks/gradients.py --device "$device" --shapes ${SHAPES:-smollm2 llama-1b lora} \
+    --dtypes bf16 --rounds 15 || status=1
+done
 
 if [[ $data ]]; then
   printf '\n| Step | Ours | Stock | Ratio |\n|---|---|---|---|\n'

@@ -29,7 +29,7 @@ class FakeGpu(TorchDispatchMode):
         self.clear()
 
     def clear(self):
-        self.launches, self.reads = Counter(), 0
+        self.launches, self.reads, self.norm_dtypes = Counter(), 0, []
 
     def __enter__(self):
         self._fake.__enter__()
@@ -54,6 +54,8 @@ class FakeGpu(TorchDispatchMode):
             return values
         if not (operation.is_view or "empty" in name):
             self.launches[name] += 1
+        if name.startswith("_foreach_norm"):
+            self.norm_dtypes.append(args[2])
         results = operation(*args, **kwargs)
         for result, twin in zip(tree_leaves(results), tree_leaves(values), strict=True):
             if isinstance(result, FakeTensor):

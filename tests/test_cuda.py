@@ -97,8 +97,10 @@ def test_large_tensors_metrics_repeat_exactly_and_equal_those_without_triton(dty
         assert found["grad_norm"] == pytest.approx(exact, rel=1e-6)
         return found
 
+    choice = "torchtune_gradnorm.monitor.reduce.kernels._module_name"
+    monkeypatch.setattr(choice, {DEVICE: "triton_kernel"}.get)
     assert (first := metrics()) == metrics() == metrics()
-    monkeypatch.setattr("torchtune_gradnorm.monitor.reduce.kernels._module_name", {}.get)
+    monkeypatch.setattr(choice, {}.get)
     assert first == pytest.approx(metrics(), rel=1e-5)
 
 

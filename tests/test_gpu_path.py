@@ -69,7 +69,7 @@ def _step(device, gpu=None, *, tensors=4, size=1.0, dtype=torch.float32, kind=Ad
     ],
 )
 def test_no_step_mixes_devices_and_the_host_waits_once_for_each_reduction(options, reads):
-    with FakeGpu() as gpu:
+    with torch.compiler.set_stance("force_eager"), FakeGpu() as gpu:
         metrics = _step(DEVICE, gpu, **options)
     assert gpu.reads == reads
     assert_agree([metrics], [_step("cpu", **options)])
@@ -88,9 +88,10 @@ def test_the_launches_do_not_grow_with_the_tensors(options, most):
 
 @needs_cuda_build
 @pytest.mark.parametrize("size", [1.0, 1e25, 1e-21])
-def test_the_norm_is_exact_outside_the_range_of_float32(size):
-    with FakeGpu():
-        norm = _step(DEVICE, size=size, clip_grad_norm=1.0)["grad_norm"]
+def test_the_norm_pays_for_float64_only_outside_the_range_of_float32(size):
+    with FakeGpu() as gpu:
+        norm = _step(DEVICE, gpu, size=size, clip_grad_norm=1.0)["grad_norm"]
+    assert gpu.norm_dtypes == [torch.float32] + [torch.float64] * (size != 1)
     assert norm == pytest.approx(size * _step("cpu")["grad_norm"], rel=1e-6, abs=0)
 
 

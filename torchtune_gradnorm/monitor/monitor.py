@@ -36,6 +36,7 @@ from torchtune_gradnorm.monitor.reduce.parameters import GroupRank
 from torchtune_gradnorm.monitor.reduce.ranks import Ranks
 from torchtune_gradnorm.monitor.reduce.stacks import expert_sums
 from torchtune_gradnorm.monitor.reduce.step import GlobalStep, LocalStep, StepReducer
+from torchtune_gradnorm.monitor.reduce.sums import SQUARES, float32_on_gpus, is_out_of_range
 from torchtune_gradnorm.monitor.reduce.ties import Evidence
 from torchtune_gradnorm.monitor.result import StepResult
 from torchtune_gradnorm.monitor.rounding.hooks import could_round, round_stochastically
@@ -355,7 +356,7 @@ class GradMonitor:
         if self._source.is_accumulating():
             return None
         with self._ending_on_error():
-            reduced = self._reducer.reduce(self._measure())
+            reduced = self._reduce()
             activations = self._activations.take() if self._schedule.wants_activations else {}
             self._schedule.steps_done += 1
             decision = self._judge(reduced, activations, log=log)
@@ -378,7 +379,15 @@ class GradMonitor:
             self.ranks.barrier()  # The launcher kills all ranks as soon as one of them exits.
             raise
 
-    def _measure(self) -> LocalStep:
+    def _reduce(self) -> GlobalStep:
+        on_gpu = self.ranks.device.type == "cuda"
+        reduced = self._reducer.reduce(local := self._measure(on_gpu))
+        if on_gpu and reduced.sums is not None and is_out_of_range(reduced.sums[:, SQUARES]):
+            sums = self._source.local_sums(self._schedule.wants_layer_norms)
+            return self._reducer.reduce(dataclasses.replace(local, sums=sums))
+        return reduced
+
+    def _measure(self, in_float32: bool) -> LocalStep:
         schedule, source, unfit = self._schedule, self._source, None
         try:
             source.refresh(sizes=self.options.measures_stats(self.steps_done + 1))
@@ -387,7 +396,8 @@ class GradMonitor:
         scale = source.loss_scale()
         sums = by_expert = noise_sums = None
         if schedule.wants_norm or scale is not None:
-            sums = source.local_sums(schedule.wants_layer_norms)
+            with float32_on_gpus() if in_float32 else contextlib.nullcontext():
+                sums = source.local_sums(schedule.wants_layer_norms)
         if schedule.wants_layer_norms and any(p.stack for p in source.parameters):
             by_expert = expert_sums(source.parameters, source.gradients())
         if schedule.wants_noise_scale:

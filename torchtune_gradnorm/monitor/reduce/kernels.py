@@ -7,7 +7,6 @@ addresses in each operand.
 import functools
 import importlib
 import importlib.util
-import logging
 import os
 from collections.abc import Iterable, Sequence
 from types import ModuleType
@@ -15,11 +14,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._triton import has_triton
-
-from torchtune_gradnorm.errors import one_line
-
-logger = logging.getLogger(__name__)
 
 _ELEMENT_SIZES = {torch.float32: 4, torch.bfloat16: 2}
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -35,18 +29,9 @@ def kernel_for(package: str, device: torch.device) -> ModuleType | None:
 def _module_name(device_type: str) -> str | None:
     if device_type == "cpu":
         return "cpu_kernel" if importlib.util.find_spec("numba") else None
-    if device_type != "cuda" or os.environ.get("TORCHTUNE_GRADNORM_TRITON") == "0":
-        return None
-    try:
-        # Triton builds its launcher with a C compiler, which many containers lack.
-        if has_triton() and importlib.import_module("triton").runtime.driver.active:
-            return "triton_kernel"
-    except Exception as error:
-        logger.warning(
-            f"warning: Triton does not work here ({one_line(error)}). The gradients are measured "
-            "with torch's operations, which are as exact, and slower."
-        )
-    return None
+    # Triton's kernels have not yet run on a real GPU, so they serve only when asked for.
+    is_wanted = device_type == "cuda" and os.environ.get("TORCHTUNE_GRADNORM_TRITON") == "1"
+    return "triton_kernel" if is_wanted else None
 
 
 def element_sizes(tensors: Sequence[Any], device: torch.device) -> list[int]:

@@ -1,8 +1,10 @@
 """One read of each local shard, giving a row of float64 sums that add up across ranks."""
 
+import contextlib
+import contextvars
 import math
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +12,6 @@ from torch import Tensor
 
 from torchtune_gradnorm.monitor.reduce.devices import (
     CPU,
-    has_float64,
     numbers_to_device,
     summing_device,
     to_device,
@@ -22,6 +23,25 @@ SQUARES, ABS_SUM, ABS_MAX = range(3)
 PLAIN, DETAIL = (2.0,), (2.0, 1.0, math.inf)  # The norm order of each column.
 
 _EMPTY = torch.empty(0, device="cpu")
+_GPU_DTYPE = contextvars.ContextVar("gpu_dtype", default=torch.float64)
+
+
+@contextlib.contextmanager
+def float32_on_gpus() -> Iterator[None]:
+    """Most cards are slow at float64. The caller reads again without this, if `is_out_of_range`.
+
+    CUDA's multi-tensor norm adds at most 32 values in a row, and then pairs, so it keeps 1e-6.
+    """
+    token = _GPU_DTYPE.set(torch.float32)
+    try:
+        yield
+    finally:
+        _GPU_DTYPE.reset(token)
+
+
+def is_out_of_range(squares: Tensor) -> bool:
+    """Whether float32 may have overflowed or underflowed in one of these sums."""
+    return bool((squares.isinf() | ((squares > 0) & (squares < 1e-28))).any())
 
 
 def local_sums(shards: Sequence[Tensor | None], *, detail: bool = False) -> Tensor:
@@ -78,11 +98,12 @@ class NormAccumulator:
                 # One strided piece would take its whole list off CUDA's multi-tensor kernel.
                 kind = piece.device, piece.dtype, piece.is_contiguous()
                 groups.setdefault(kind, []).append((row, piece))
-        for (device, *_), group in groups.items():
+        for (device, dtype, _), group in groups.items():
             rows, norms = self._norms.setdefault(device, ([], {o: [] for o in self._orders}))
             rows += [row for row, _ in group]
             pieces = [piece for _, piece in group]
-            wide = torch.float64 if has_float64(device) else torch.float32
+            least = {"cpu": torch.float64, "cuda": _GPU_DTYPE.get()}.get(device.type, torch.float32)
+            wide = dtype if dtype == torch.float64 else least
             for order in self._orders:
                 norms[order] += torch._foreach_norm(pieces, order, dtype=wide)
 

@@ -1,6 +1,7 @@
 """One stochastically rounded Adam step on a parameter group, in torch's own state."""
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -33,6 +34,9 @@ def step_group(optimizer: Optimizer, group: Mapping[str, Any], weights: Sequence
         torch.autograd.graph.increment_version(weights)
         return
     for own_factors, step, *operands in zip(factors, steps, *columns, strict=True):
+        if device.type == "cuda":
+            _compiled()(own_factors, step, 0, *operands)
+            continue
         offset = 0
         for block in zip(*map(blocks, operands), strict=True):  # To keep the temporaries small.
             _step_tensors(own_factors, step, offset, *block)
@@ -68,3 +72,9 @@ def _step_tensors(factors: Tensor, step: Tensor, offset: int, *operands: Tensor)
     for target, value, noise in zip((operands[0], *operands[2:]), new, noises, strict=True):
         bits = (value.view(torch.int32) + noise.int()) & -0x10000
         target.copy_(torch.where(value.isnan(), value, bits.view(torch.float32)))
+
+
+@functools.cache
+def _compiled() -> Callable[..., None]:
+    """One kernel for a tensor, with no temporaries."""
+    return torch.compile(_step_tensors, dynamic=True)
