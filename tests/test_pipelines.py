@@ -316,9 +316,6 @@ LAYOUTS = {
     "GPipe": partial(monitored, "ScheduleGPipe", scale_grads=True),
     "1F1B on four unequal stages": partial(monitored, cuts=(1, 4, 5), ranks=4, as_stages=True),
     "interleaved": partial(monitored, *INTERLEAVED, renumbered=True),
-    "zero bubble in a V": partial(
-        monitored, "ScheduleZBVZeroBubble", (1, 2, 4), renumbered=True, as_stages=True
-    ),
     "DDP": partial(monitored, data=2, ddp=True),
     "FSDP2": partial(monitored, data=2, scale_grads=True),
     "interleaved FSDP2": partial(monitored, *INTERLEAVED, data=2),
@@ -328,6 +325,10 @@ LAYOUTS = {
     "tied FSDP2": partial(monitored, tied=True, data=2, options=NO_NOISE),
     "a frozen stage": partial(monitored, frozen=2),
 }
+if torch.__version__ >= "2.13":  # In 2.11 this schedule sends to its own rank, which gloo cannot.
+    LAYOUTS["zero bubble in a V"] = partial(
+        monitored, "ScheduleZBVZeroBubble", (1, 2, 4), renumbered=True, as_stages=True
+    )
 CLIPPED = {
     "functions, interleaved": partial(clipped, *INTERLEAVED),
     "functions, tied FSDP2": partial(clipped, tied=True, data=2),
