@@ -23,8 +23,8 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/lint-imports
 
 test-torches:
-	$(MAKE) test VENV=.venv-2.11 TORCH=torch==2.11.0
-	$(MAKE) test VENV=.venv-2.13 TORCH=torch==2.13.0
+	$(MAKE) test VENV=.venv-2.11 TORCH=torch==2.11.0 PYTHON=python3.12
+	$(MAKE) test VENV=.venv-2.13 TORCH=torch==2.13.0 PYTHON=python3.14
 	$(MAKE) test VENV=.venv-newest TORCH=torch
 
 gpu: $(VENV)/.installed-dev

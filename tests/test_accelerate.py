@@ -7,15 +7,12 @@ import pytest
 import torch
 from test_commands import python_blocks
 from test_lightning import LIMIT, ROWS, STEP, adamw, expected, loss_of, network
-from test_loops import needs_frameworks
 from torch.utils.data import DataLoader
 
 from torchtune_gradnorm import GradMonitor
 
 from ranks import launch
 from runs import EVERYTHING, assert_agree, assert_same_weights, stored
-
-pytestmark = needs_frameworks
 
 
 def loop(folder, options, rows=ROWS[: 3 * STEP], resume=False):

@@ -5,7 +5,6 @@ import copy
 import io
 import math
 import os
-import sys
 from unittest.mock import patch
 
 import pytest
@@ -22,8 +21,6 @@ import oracle
 import parts
 from ranks import launch, on_ranks
 from runs import TP_PLAN, assert_agree, data, start_weights, stored, tune, write_config
-
-needs_transformers = pytest.mark.skipif(sys.version_info < (3, 11), reason="needs Python 3.11")
 
 
 class Observed(oracle.Llama):
@@ -112,7 +109,6 @@ def run_trainers(folder, cases):
     return console.getvalue()
 
 
-@needs_transformers
 @pytest.mark.parametrize("size", [1, 2])
 def test_the_trainer_agrees_with_the_oracle(tmp_path, size):
     reentrant = {"gradient_checkpointing_kwargs": {"use_reentrant": True}}
@@ -128,7 +124,6 @@ def monitored(model, **options):
     return GradMonitor(model, torch.optim.SGD(model.parameters(), 0.1), **options)
 
 
-@needs_transformers
 def test_left_padding_and_other_passes_stay_out_and_no_weight_changes():
     [sample], model = parts.samples(1), build_model(lora=False)
     plain = copy.deepcopy(model)

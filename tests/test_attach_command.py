@@ -10,7 +10,6 @@ import sys
 import pytest
 from test_commands import environment, shell
 from test_hf import build_trainer, expected
-from test_loops import needs_frameworks
 
 from ranks import launch
 from runs import assert_agree, stored
@@ -60,7 +59,6 @@ def _save_parts(folder):
     (folder / "parts.pickle").write_bytes(pickle.dumps(parts))
 
 
-@needs_frameworks
 def test_each_trainer_on_each_rank_is_attached_once(tmp_path):
     launch(0, _save_parts, tmp_path)
     (tmp_path / "tool.py").write_text(PROGRAM)
@@ -104,9 +102,7 @@ def test_the_command_runs_as_typed_with_its_own_sitecustomize_and_exit_code(tmp_
         (["log_layer_norms=1", "--"], 2, "give the command after --"),
         (["--log_layer_norms", "--", "touch", "ran"], 2, "give KEY=VALUE"),
         (["--", "./absent"], 127, "./absent: No such file"),
-        pytest.param(
-            ["clip_grad_norm=1", "--", "touch", "ran"], 2, "max_grad_norm", marks=needs_frameworks
-        ),
+        (["clip_grad_norm=1", "--", "touch", "ran"], 2, "max_grad_norm"),
     ],
 )
 def test_slips_end_on_one_line_before_the_command_starts(tmp_path, words, status, line):

@@ -4,11 +4,9 @@ import os
 import re
 import subprocess
 import sys
-from importlib.metadata import requires
 from pathlib import Path
 
 import pytest
-from packaging.requirements import Requirement
 
 from torchtune_gradnorm.cli.tune import RECIPES
 
@@ -40,15 +38,6 @@ def test_the_demo_and_its_report(tmp_path):
         "Sample 1234 is at fault"
         in shell("gradnorm", "report", "outputs/demo", cwd=tmp_path).stdout
     )
-
-
-@pytest.mark.parametrize("python, has_trainer", [("3.10", False), ("3.11", True)])
-def test_make_test_asks_for_the_trainer_only_where_it_can_be_installed(python, has_trainer):
-    setting = {"extra": "dev", "python_version": python}
-    listed = map(Requirement, requires("torchtune-gradnorm"))
-    asked = {r.name for r in listed if r.marker and r.marker.evaluate(setting)}
-    trainer = {"transformers", "accelerate", "deepspeed", "peft", "lightning"}
-    assert asked & trainer == (trainer if has_trainer else set())
 
 
 def test_a_refusal_under_the_launcher_ends_on_its_line(tmp_path):

@@ -20,8 +20,6 @@ from torchtune_gradnorm import SettingError
 from ranks import on_ranks
 from runs import assert_agree, stored
 
-pytestmark = pytest.mark.skipif(sys.version_info < (3, 11), reason="DeepSpeed needs Python 3.11")
-
 NO_NOISE = {"log_noise_scale": False}
 BF16 = {"bf16": {"enabled": True}}
 

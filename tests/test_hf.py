@@ -28,8 +28,6 @@ from runs import (
     train,
 )
 
-pytestmark = pytest.mark.skipif(sys.version_info < (3, 11), reason="transformers needs Python 3.11")
-
 ALL = EVERYTHING | {"log_noise_scale": True}
 OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
 ADAPTED = {f"layers.{n}.attn.v_proj": f"model.layers.{n}.self_attn.v_proj" for n in range(2)}

@@ -6,7 +6,6 @@ import functools
 import math
 import os
 import signal
-import sys
 from types import SimpleNamespace
 
 import pytest
@@ -23,8 +22,6 @@ from torchtune_gradnorm.records.history import History
 import oracle
 from ranks import launch
 from runs import assert_agree, assert_same_weights, stored
-
-pytestmark = pytest.mark.skipif(sys.version_info < (3, 11), reason="make test has no Lightning")
 
 ALL = dict.fromkeys(
     ("log_layer_norms", "log_optimizer_metrics", "log_noise_scale", "log_activations"), True

@@ -3,7 +3,6 @@
 import copy
 import math
 import os
-import sys
 from types import SimpleNamespace
 
 import pytest
@@ -17,8 +16,6 @@ from torchtune_gradnorm.monitor import parameter_gradients
 import oracle
 from ranks import launch
 from runs import ROOT, assert_agree, assert_same_weights, stored
-
-needs_frameworks = pytest.mark.skipif(sys.version_info < (3, 11), reason="they need Python 3.11")
 
 
 def network():
@@ -81,7 +78,6 @@ def test_a_number_or_a_scalar_tensor_is_a_mean_of_weight_one():
         monitor.step({"loss": torch.ones(2)})
 
 
-@needs_frameworks
 def test_a_resized_embedding_has_its_true_norm():
     from test_hf import build_model
 
@@ -245,7 +241,6 @@ def _accelerate_loops(scaled):
     return results
 
 
-@needs_frameworks
 @pytest.mark.parametrize("scaled", [False, True])
 def test_accelerates_usual_loop_trains_as_without_us(scaled):
     [(ours, theirs)] = launch(0, _accelerate_loops, scaled)
@@ -280,7 +275,6 @@ def _lightning_steps():
     return results
 
 
-@needs_frameworks
 def test_lightnings_optimizers_are_seen_through():
     [(bare, *wrapped)] = launch(0, _lightning_steps)
     assert wrapped == [bare, bare]

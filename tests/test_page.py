@@ -2,7 +2,6 @@
 
 import math
 import shutil
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -42,8 +41,7 @@ def real(tmp_path_factory):
     train(folders["full"], lr_scheduler=COSINE, clip_grad_norm=1.0, **common)
     lora = {"model": LORA, "checkpointer": random_start(TIED), "overrides": ["optimizer.lr=0.02"]}
     train(folders["lora"], "lora_finetune", **lora, **common)
-    if sys.version_info >= (3, 11):
-        launch(0, troubled_trainer, folders["trainer"])
+    launch(0, troubled_trainer, folders["trainer"])
     return folders
 
 
@@ -53,8 +51,6 @@ def troubled_trainer(folder):
 
 @pytest.fixture(params=["full", "lora", "trainer"])
 def folder(request, real):
-    if not real[request.param].exists():
-        pytest.skip("transformers needs Python 3.11")
     return real[request.param]
 
 

@@ -5,8 +5,6 @@ import re
 import sys
 from pathlib import Path
 
-import pytest
-
 from ranks import launch
 
 PAGE = Path(__file__).parent.parent / "docs/parallelism.md"
@@ -23,7 +21,6 @@ def _run_examples(folder):
     return results
 
 
-@pytest.mark.skipif(sys.version_info < (3, 11), reason="DeepSpeed needs Python 3.11")
 def test_both_examples_log_all_stages_and_the_noise_scale(tmp_path):
     (torchs, deepspeeds), second_rank = launch(2, _run_examples, tmp_path)
     assert [torchs, deepspeeds] == second_rank

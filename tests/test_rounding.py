@@ -2,7 +2,6 @@
 
 import copy
 import math
-import sys
 
 import pytest
 import torch
@@ -166,6 +165,5 @@ def _trainer(folder):
     return moved
 
 
-@pytest.mark.skipif(sys.version_info < (3, 11), reason="transformers needs Python 3.11")
 def test_it_is_one_keyword_in_the_trainer(tmp_path):
     assert launch(0, _trainer, tmp_path) == [[False, True]]

@@ -31,8 +31,6 @@ from runs import (
     train,
 )
 
-needs_transformers = pytest.mark.skipif(sys.version_info < (3, 11), reason="needs Python 3.11")
-
 
 def visits(folder):
     return SampleStore.beside(max(folder.glob("gradnorm/*.jsonl"))).read()
@@ -132,7 +130,6 @@ def _trainers(folder):
     run_trainer(folder / "resumed", {}, resume=str(folder / "resumed/checkpoint-2"), max_steps=4)
 
 
-@needs_transformers
 @pytest.mark.parametrize("ranks", [0, 2])
 def test_the_trainer_stores_them_too_and_its_incidents_name_samples(tmp_path, ranks):
     launch(ranks, _trainers, tmp_path)
@@ -155,7 +152,6 @@ def _trainer_without_logits(folder):
     return lines
 
 
-@needs_transformers
 def test_a_trainer_without_logits_says_so_once(tmp_path):
     [lines] = launch(0, _trainer_without_logits, tmp_path)
     assert sum("stores no sample's loss" in line for line in lines) == 1

@@ -3,7 +3,6 @@
 import math
 import os
 import random
-import sys
 from unittest.mock import patch
 
 import numpy as np
@@ -139,8 +138,6 @@ def cases(host, size):
 )
 def planted(request, tmp_path_factory):
     host, size = request.param
-    if host == "trainer" and sys.version_info < (3, 11):
-        pytest.skip("transformers needs Python 3.11")
     run = run_recipe if host == "recipe" else run_trainer
     arguments = run_all, run, tmp_path_factory.mktemp(host), cases(host, size)
     ranks = on_ranks(size, *arguments) if size > 1 else launch(0, *arguments)

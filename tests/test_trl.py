@@ -2,7 +2,6 @@
 
 import math
 import os
-import sys
 from types import SimpleNamespace
 
 import pytest
@@ -19,8 +18,6 @@ from torchtune_gradnorm.records.samples import SampleStore
 import oracle
 from ranks import launch
 from runs import EVERYTHING, assert_agree, assert_same_weights, in_steps, start_weights, stored
-
-pytestmark = pytest.mark.skipif(sys.version_info < (3, 11), reason="transformers needs Python 3.11")
 
 METHODS = ("sft", "dpo", "grpo")
 END = 1

@@ -3,7 +3,6 @@
 import json
 import math
 import random
-import sys
 
 import pytest
 import torch
@@ -21,7 +20,6 @@ import parts
 from ranks import launch
 from runs import attempt, stored
 
-needs_transformers = pytest.mark.skipif(sys.version_info < (3, 11), reason="needs Python 3.11")
 PLAIN = [f"log_{key}=False" for key in ("layer_norms", "optimizer_metrics", "noise_scale")]
 
 
@@ -198,7 +196,6 @@ def _troubled_trainers(folder):
     return logs, lines
 
 
-@needs_transformers
 def test_a_trainers_trouble_is_not_hidden(tmp_path, check):
     [(logs, (masked, stopped, refused))] = launch(0, _troubled_trainers, tmp_path)
     assert [math.isnan(entry["loss"]) for entry in logs] == [False] * 3 + [True] * 2

@@ -4,7 +4,7 @@ import json
 import math
 import secrets
 from collections.abc import Mapping
-from datetime import datetime, timezone
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from torchtune_gradnorm.records.format import FOLDER, FORMAT
 
 def new_run_id() -> str:
     """Sorts by start time, and differs between runs that start together."""
-    return f"{datetime.now(timezone.utc):%Y%m%d-%H%M%S-%f}-{secrets.token_hex(2)}"
+    return f"{datetime.now(UTC):%Y%m%d-%H%M%S-%f}-{secrets.token_hex(2)}"
 
 
 class RecordWriter:

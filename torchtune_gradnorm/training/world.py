@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from datetime import timedelta
-from typing import TypeVar, cast
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -16,7 +16,6 @@ from torchtune_gradnorm.monitor.reduce.ranks import Ranks
 from torchtune_gradnorm.parsing import refusal
 from torchtune_gradnorm.training.config.settings import Settings
 
-T = TypeVar("T")
 _FILE_TIMEOUT = timedelta(days=2)  # A large save can outlast gloo's 30 minutes.
 
 
@@ -76,7 +75,8 @@ class World:
         """All ranks in a new gloo group, in which they may wait for each other's file writes."""
         if self.size == 1:
             return Ranks([], CPU)
-        return Ranks([dist.new_group(backend="gloo", timeout=_FILE_TIMEOUT)], CPU)
+        group: Any = dist.new_group(backend="gloo", timeout=_FILE_TIMEOUT)
+        return Ranks([group], CPU)
 
     def all_reduce_counts(self, *local_counts: int) -> list[int]:
         """Sums over all ranks. It stays on the host, so no device is waited for."""
@@ -85,11 +85,11 @@ class World:
             dist.all_reduce(torch.from_numpy(counts))
         return counts.tolist()
 
-    def on_all_ranks(self, work: Callable[[], T]) -> list[T]:
+    def on_all_ranks[T](self, work: Callable[[], T]) -> list[T]:
         """Each rank's result of `work`, however long it takes. All raise any rank's refusal."""
         return gathered(self._patient, work)
 
-    def on_rank_zero(self, work: Callable[[], T]) -> T:
+    def on_rank_zero[T](self, work: Callable[[], T]) -> T:
         """Like `on_all_ranks`, with the other ranks only waiting."""
         return self.on_all_ranks(lambda: work() if self.is_rank_zero else cast(T, None))[0]
 
@@ -100,7 +100,7 @@ class World:
             dist.destroy_process_group()
 
 
-def gathered(ranks: Ranks, work: Callable[[], T]) -> list[T]:
+def gathered[T](ranks: Ranks, work: Callable[[], T]) -> list[T]:
     try:
         own: T | GradnormError = work()
     except GradnormError as error:

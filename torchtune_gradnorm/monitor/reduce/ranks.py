@@ -3,7 +3,7 @@
 import math
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -11,8 +11,6 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from torchtune_gradnorm.monitor.reduce.devices import CPU, has_float64, to_device
-
-T = TypeVar("T")
 
 # A sum can carry maxima only if each rank has a slot of its own. So this many ranks share the sum's
 # all-reduce, and more of them take a second one, whose size does not depend on their number.
@@ -119,7 +117,7 @@ class Ranks:
             dist.all_reduce(keys, dist.ReduceOp.MAX, group=group)
         return _flip_negatives(keys).view(torch.float64)
 
-    def all_gather_object(self, value: T) -> list[T]:
+    def all_gather_object[T](self, value: T) -> list[T]:
         """Each rank's `value`, in rank order. It is slow, and a healthy step never calls it."""
         values = [value]
         for group in reversed(self.groups):
@@ -128,7 +126,7 @@ class Ranks:
             values = [value for part in gathered for value in part]
         return values
 
-    def broadcast(self, value: T) -> T:
+    def broadcast[T](self, value: T) -> T:
         """Rank zero's `value`."""
         return self.all_gather_object(value)[0]
 

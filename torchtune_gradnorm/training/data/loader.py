@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from omegaconf import ListConfig
@@ -22,10 +22,8 @@ from torchtune_gradnorm.training.progress import Progress
 from torchtune_gradnorm.training.randomness import draws_random_numbers
 from torchtune_gradnorm.training.run import Run
 
-T = TypeVar("T")
 
-
-def chunk(items: Sequence[T], size: int) -> list[Sequence[T]]:
+def chunk[T](items: Sequence[T], size: int) -> list[Sequence[T]]:
     return [items[start : start + size] for start in range(0, len(items), size)]
 
 
@@ -152,12 +150,14 @@ class Data:
         per_rank = self._shard(indices, self._run.settings.batch_size)
         return [index for part in per_rank[self._run.world.dp_rank] for index in part]
 
-    def _shard(self, items: Sequence[T], batch_size: int) -> list[list[Sequence[T]]]:
+    def _shard[T](self, items: Sequence[T], batch_size: int) -> list[list[Sequence[T]]]:
         """`items` as micro-batches, for each data-parallel rank."""
         micro_batches, ranks = chunk(items, batch_size), self._run.world.dp_size
         return [micro_batches[rank::ranks] for rank in range(ranks)]
 
-    def once_each(self, items: Sequence[T], batch_size: int) -> Iterator[tuple[Sequence[T], bool]]:
+    def once_each[T](
+        self, items: Sequence[T], batch_size: int
+    ) -> Iterator[tuple[Sequence[T], bool]]:
         """This rank's micro-batches of any number of `items`, each with whether it counts.
 
         Sharded ranks must all make the same number of passes, so some end on a dummy batch.
