@@ -5,6 +5,7 @@ import shlex
 import signal
 import sys
 import threading
+from multiprocessing import resource_tracker
 from typing import Any
 
 from torchtune_gradnorm.errors import COMMAND_VARIABLE
@@ -38,6 +39,18 @@ class StopSignals:
             os.write(2, b"\nFinishing the step and saving. Press Ctrl-C again to leave at once.\n")
         if not self.received or number == signal.SIGINT:
             self.received = signal.Signals(number)
+
+
+def shield_resource_tracker() -> None:
+    """Start multiprocessing's helper process with our signals blocked.
+
+    From Python 3.14 on, a progress bar would start it. A SIGUSR1 to the rank's process group would
+    then kill it, and a warning about that would follow the line that says how to resume.
+    """
+    if os.name == "posix":
+        earlier = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+        resource_tracker.ensure_running()
+        signal.pthread_sigmask(signal.SIG_SETMASK, earlier)
 
 
 def resume_command(resume_setting: bool | str) -> str:

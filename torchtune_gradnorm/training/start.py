@@ -16,6 +16,7 @@ from torchtune_gradnorm.errors import GradnormError, Interrupted
 from torchtune_gradnorm.training.config.file import read_config
 from torchtune_gradnorm.training.config.spelling import unused_keys
 from torchtune_gradnorm.training.run import Run
+from torchtune_gradnorm.training.signals import shield_resource_tracker
 
 
 def recipe(train: Callable[[Any], None], run_class: type[Run] = Run) -> Callable[[], None]:
@@ -26,6 +27,7 @@ def recipe(train: Callable[[Any], None], run_class: type[Run] = Run) -> Callable
         logger.setLevel(logging.INFO)
         logger.handlers, logger.propagate = [logging.StreamHandler()], False
         try:
+            shield_resource_tracker()
             with logging_redirect_tqdm([logger]), run_class(read_config(), train.__name__) as run:
                 source = Path(inspect.getfile(train)).read_text(encoding="utf-8")
                 if unused := unused_keys(run.cfg, run.known_keys, source):
