@@ -11,6 +11,7 @@ import functools
 import gc
 import importlib.util
 import itertools
+import logging
 import math
 import os
 import sys
@@ -51,6 +52,9 @@ DTYPES = {
     "mixed": [torch.bfloat16, torch.float32],
 }
 HAS_TORCHTUNE, HAS_COMPOSER = map(importlib.util.find_spec, ("torchtune", "composer"))
+
+# Warnings about these made-up weights would land in the middle of the table.
+logging.getLogger("torchtune_gradnorm").setLevel(logging.ERROR)
 
 
 class Idle(torch.optim.Optimizer):
