@@ -15,10 +15,10 @@ python whole_step.py "$data" --recipes lora_finetune_single_device full_finetune
 full=(python whole_step.py "$data" --recipes full_finetune_single_device)
 "${full[@]}" --start-up
 "${full[@]}" --both dataset.packed=True tokenizer.max_seq_len=512 batch_size=2
-"${full[@]}" --dtype bf16
-"${full[@]}" --dtype bf16 --all-on
+"${full[@]}" --dtype bf16 --steps 8 --rounds 2
+"${full[@]}" --dtype bf16 --steps 8 --rounds 2 --all-on
 "${full[@]}" --dtype bf16 --ours update_rounding=stochastic
-python ppo.py "$data" --dtype fp32
+python ppo.py "$data" --dtype fp32 --rounds 1
 
 "${full[@]}" --monitoring --steps 12
 # DeepSpeed and the frameworks log to the standard output.
